@@ -20,7 +20,6 @@ Shapes: T steps in a rollout, N envs, B samples in a batch, A dimensions in an a
 """
 
 import ast
-import glob
 import hashlib
 import importlib.util
 import io
@@ -180,8 +179,9 @@ class Normaliser(nn.Module):
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.mean, self.std = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
-        self.count = nn.Buffer(torch.tensor(0))
+        self.mean: Tensor = nn.Buffer(torch.zeros(shape))
+        self.std: Tensor = nn.Buffer(torch.ones(shape))
+        self.count: Tensor = nn.Buffer(torch.tensor(0))
 
     def forward(self, x: Tensor) -> Tensor:
         return ((x - self.mean) / self.std).clamp(-10, 10)
@@ -496,10 +496,15 @@ class Agent:
 
 # ── Training ─────────────────────────────────────────────────────────────────────────────────────────────────────────
 
-Episode = tuple[int, float, int]  # the global step at which it ended, its return and its length
 EnvFn = Callable[[], gym.Env]
 ModelFn = Callable[[spaces.Space, spaces.Space, Args], ActorCritic]
 Envs = gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv
+
+
+class Episode(NamedTuple):
+    global_step: int  # at its end
+    total: float
+    length: int
 
 
 def collect(agent: Agent, envs: Envs) -> list[Episode]:
@@ -510,7 +515,7 @@ def collect(agent: Agent, envs: Envs) -> list[Episode]:
         obs, reward, terminated, truncated, _ = envs.step(agent.act(obs))
         agent.observe(reward, obs, terminated, truncated)
         if any(terminated) or any(truncated):  # reset only now that the agent has seen the last observations
-            episodes += [(agent.global_step, *score) for score in envs.call("score_and_reset") if score]
+            episodes += [Episode(agent.global_step, *score) for score in envs.call("score_and_reset") if score]
             obs = list(envs.get_attr("obs"))
     return episodes
 
@@ -522,10 +527,10 @@ def train(
     on_iteration: Callable[[Agent, dict[str, float]], object] | None = None,
 ) -> Agent:
     """Train an agent, and write its run directory. `env_fn` replaces `args.env_id`, and `model_fn` the networks."""
-    if args.resume:
-        args = merge_with_saved(args, args.resume, changed_fields(args))
-        if is_finished(args.resume):
-            return load(args.resume, model_fn)
+    if run_dir := args.resume:
+        args = merge_with_saved(args, run_dir, changed_fields(args))
+        if is_finished(run_dir):
+            return load(run_dir, model_fn)
 
     with ExitStack() as cleanup:
         run = Run(args, env_fn, model_fn, cleanup)
@@ -671,7 +676,8 @@ class Encoder:
         pack_space(space)  # refuses the spaces that have no fixed size
         self.space, self.batched_space = space, gym.vector.utils.batch_space(space)
         self.shape: tuple[int, ...] = (spaces.flatdim(space),)
-        self.is_image, self.brightest, self.dtype = False, 1.0, np.dtype(np.float32)
+        self.dtype: np.dtype = np.dtype(np.float32)
+        self.is_image, self.brightest = False, 1.0
         if isinstance(space, spaces.Box):
             # Height and width are the largest pair of neighbouring axes; any other axis holds channels.
             sides = [min(pair) for pair in pairwise(space.shape)]
@@ -749,7 +755,8 @@ class SyncEnvs(gym.vector.SyncVectorEnv):
     """Returns lists. Batching the results, as Gymnasium does, takes longer than stepping a simple env."""
 
     def step(self, actions: Any) -> Any:
-        return map(list, zip(*map(Replayable.step, self.envs, actions), strict=True))
+        results = [env.step(action) for env, action in zip(self.envs, actions, strict=True)]
+        return map(list, zip(*results, strict=True))
 
 
 def make_env(args: Args, env_fn: EnvFn | None = None, render_mode: str | None = None) -> gym.Env:
@@ -762,9 +769,10 @@ def make_env(args: Args, env_fn: EnvFn | None = None, render_mode: str | None = 
         package = re.split("[.:]", args.env_id)[0]
         found = package in sys.modules or (package and importlib.util.find_spec(package))
         require(found, f"--env-id {args.env_id}: no module `{package}`. Install it, or run from the folder it is in.")
-    kwargs = {"max_episode_steps": args.max_episode_steps} if args.max_episode_steps else {}
+    ours = {"max_episode_steps": args.max_episode_steps, "render_mode": render_mode}
+    kwargs: dict[str, Any] = args.env_kwargs | {key: value for key, value in ours.items() if value}
     try:
-        return gym.make(args.env_id, **args.env_kwargs | kwargs | ({"render_mode": render_mode} if render_mode else {}))
+        return gym.make(args.env_id, **kwargs)
     except gym.error.Error as error:  # Gymnasium's message names the near match, or the extra to install
         raise UserError(f"--env-id {args.env_id}: {error}") from error
     except TypeError as error:
@@ -972,7 +980,8 @@ def load_weights(agent: Agent, saved: dict[str, Any], model_fn: ModelFn | None) 
 
 
 def restore_agent(saved: dict[str, Any], args: Args, model_fn: ModelFn | None) -> Agent:
-    agent = make_agent(*map(unpack_space, saved["spaces"]), args, model_fn)
+    observation_space, action_space = map(unpack_space, saved["spaces"])
+    agent = make_agent(observation_space, action_space, args, model_fn)
     load_weights(agent, saved, model_fn)
     for key, tensors in agent.optimizer.state.items():
         for tensor, saved_tensor in zip(tensors, saved["optimizer"][key], strict=True):
@@ -1039,7 +1048,7 @@ class Progress:
     train_seconds: float = 0.0
     episodes: int = 0
     last_100_returns: list[float] = field(default_factory=list)
-    unlogged: list[Episode] = field(default_factory=list)  # since the last row of metrics
+    unlogged: list[tuple[Any, ...]] = field(default_factory=list)  # since the last row of metrics
     last_row: dict[str, float] = field(default_factory=dict)
     file_sizes: dict[str, int] = field(default_factory=lambda: {"episodes.csv": 0, "metrics.jsonl": 0})
 
@@ -1063,8 +1072,7 @@ class Logger:
             self.board.file_writer.add_summary(record)
         self.board.add_text("hyperparameters", "    " + json.dumps(run.config, indent=4).replace("\n", "\n    "), 0)
         if wandb_run:
-            wandb_run.log_code(str(run.dir / "source"))
-            wandb_run.save(glob.escape(str(run.dir / "source" / run.config["script"])), base_path=run.dir, policy="now")
+            wandb_run.log_code(str(run.dir / "source"), name=f"source-{run.config['script_hash'][:8]}")
 
         self.total, self.printed = run.args.total_steps, time.monotonic()
         self.bar = cleanup.enter_context(tqdm(total=self.total, initial=step, unit=" steps", disable=None, leave=False))
@@ -1072,7 +1080,7 @@ class Logger:
     def add_episodes(self, episodes: list[Episode]) -> None:
         self.files["episodes.csv"].writelines(f"{step},{total},{length}\n".encode() for step, total, length in episodes)
         self.progress.episodes += len(episodes)
-        self.progress.unlogged += episodes
+        self.progress.unlogged += map(tuple, episodes)
         self.progress.last_100_returns = (self.progress.last_100_returns + [total for _, total, _ in episodes])[-100:]
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
