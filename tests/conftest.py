@@ -1,0 +1,31 @@
+import importlib
+import os
+
+import pytest
+import torch
+from helpers import NAMES, ROOT
+
+# Subprocesses inherit these. W&B must never reach the network.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", OMP_NUM_THREADS="1")
+os.environ.update({f"WANDB_X_DISABLE_{what}": "true" for what in ("META", "STATS", "MACHINE_INFO")})
+os.environ.update(SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy", PYTHONPATH=f"{ROOT}{os.pathsep}{ROOT / 'tests'}")
+os.environ.pop("DISPLAY", None)
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "wandb-home"))
+
+
+def scripts_fixture(names):
+    return pytest.fixture(params=names)(lambda request: importlib.import_module(request.param))
+
+
+script = scripts_fixture(NAMES)
+bootstrapping = scripts_fixture(["pg_a2c", "ppo_discrete", "ppo_continuous"])
+ppo = scripts_fixture(["ppo_discrete", "ppo_continuous"])
+discrete = scripts_fixture(["pg_reinforce", "pg_a2c", "ppo_discrete"])
+continuous = scripts_fixture(["pg_reinforce", "pg_a2c", "ppo_continuous"])

@@ -1,0 +1,93 @@
+import csv
+import json
+import os
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+ROOT = Path(__file__).parent.parent
+NAMES = ["pg_reinforce", "pg_a2c", "ppo_discrete", "ppo_continuous"]
+RAW = {"norm_obs": False, "norm_reward": False, "norm_adv": False}
+SMALL = {
+    "total_timesteps": 128,
+    "num_envs": 2,
+    "num_steps": 16,
+    "num_minibatches": 2,
+    "update_epochs": 2,
+    "actor_layers": (16,),
+    "critic_layers": (16,),
+    "eval_episodes": 2,
+    "run_dir": "run",
+}
+
+
+def settings(script, **changes):
+    """A small run's settings, without those that this script's algorithm has no use for."""
+    if script.__name__ == "ppo_continuous":
+        changes = {"env_id": "Pendulum-v1", "max_episode_steps": 25} | changes
+    optional = {"num_steps", "num_minibatches", "update_epochs", "gae_lambda", "init_log_std"}
+    unused = optional - {f.name for f in fields(script.Args)}
+    return {name: value for name, value in (SMALL | changes).items() if name not in unused}
+
+
+def small(script, **changes):
+    return script.Args(**settings(script, **changes))
+
+
+def flags(script, **changes):
+    return [f"--{name}={value}" for name, value in settings(script, **changes).items()]
+
+
+def actions_for(script):
+    return spaces.Box(-1, 1, (1,)) if script.__name__ == "ppo_continuous" else spaces.Discrete(2)
+
+
+def make_agent(script, action_space=None, **changes):
+    return script.Agent(
+        spaces.Box(-np.inf, np.inf, (1,)), action_space or actions_for(script), small(script, **changes)
+    )
+
+
+def spy_on_batches(agent):
+    """The list fills with each batch that the agent takes a gradient step on."""
+    batches, step = [], agent.gradient_step
+    agent.gradient_step = lambda batch: (batches.append(batch), step(batch))[1]
+    return batches
+
+
+def python(*argv, env=None, check=True, **options):
+    command = [sys.executable, *map(str, argv)]
+    options = {"capture_output": True, "text": True, "start_new_session": True, "timeout": 400} | options
+    result = subprocess.run(command, env=os.environ | (env or {}), **options)
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def episodes(run="run"):
+    with open(Path(run, "episodes.csv")) as file:
+        return [(int(r["global_step"]), float(r["return"]), int(r["length"])) for r in csv.DictReader(file)]
+
+
+def metrics(run="run"):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def checkpoint(run="run"):
+    return torch.load(Path(run, "checkpoint.pt"), weights_only=True)
+
+
+def weights(run="run"):
+    return {name: x.tolist() for name, x in checkpoint(run)["model"].items()}
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

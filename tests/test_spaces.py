@@ -1,0 +1,200 @@
+"""The user's own env."""
+
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from helpers import ROOT, actions_for, episodes, flags, make_agent, python, read_json, small
+from pytest import approx
+from toy_envs import Count, Cue
+
+import pg_reinforce
+import ppo_discrete
+
+
+def images(shape, dtype=np.uint8, high=255):
+    left = np.zeros(shape, dtype)
+    left.flat[: left.size // 2] = high
+    return Box(0, high, shape, dtype), [left, np.flip(left).copy()]
+
+
+def nested(side):
+    return {"z": (side, np.zeros(2, np.float32)), "a": {"bits": np.ones(2, np.int8), "dice": np.array([1, 2])}}
+
+
+NESTED = Dict(
+    [("z", Tuple([Discrete(2), Box(-1, 1, (2,))])), ("a", Dict(bits=MultiBinary(2), dice=MultiDiscrete([2, 3])))]
+)
+OBSERVATIONS = {
+    "discrete": (Discrete(3, start=2), [2, 4]),
+    "tuple": (Tuple([Discrete(2), Discrete(3)]), [(0, 1), (0, 2)]),
+    "dict": (NESTED, [nested(0), nested(1)]),
+    "2-D": (Box(-1, 1, (2, 2)), [np.eye(2, dtype=np.float32), -np.eye(2, dtype=np.float32)]),
+    "integer": (Box(0, 900, (1,), np.int64), [np.array([800]), np.array([900])]),
+    "float64": (Box(-9, 9, (1,), np.float64), [np.array([0.01]), np.array([0.02])]),
+    "scalar": (Box(0, 1, ()), [np.array(0, np.float32), np.array(1, np.float32)]),
+    "pixels": images((10, 10, 3)),
+}
+
+
+def learn(script, observation_space, cues, action_space, answers, steps=1600, rate=0.01, **changes):
+    """Train on a cue, and give what the saved agent does for each."""
+    args = small(script, total_timesteps=steps, num_envs=32, num_steps=1, learning_rate=rate, **changes)
+    agent = script.train(args, lambda: Cue(observation_space, cues, action_space, answers))
+    loaded = script.load("run")
+    assert (loaded.observation_space, loaded.action_space) == (observation_space, action_space)
+    assert all(action_space.contains(loaded.predict(cue, deterministic=False)) for cue in cues * 10)
+    np.testing.assert_array_equal(*([x.predict(cue) for cue in cues] for x in (agent, loaded)))
+    return np.array([loaded.predict(cue) for cue in cues])
+
+
+@pytest.mark.parametrize("kind", OBSERVATIONS)
+def test_observations_are_learnt_from(script, kind):
+    rate = 0.002 if kind == "pixels" else 0.01
+    assert learn(script, *OBSERVATIONS[kind], actions_for(script), [0, 1], rate=rate).ravel() == approx([0, 1], abs=0.3)
+
+
+def test_a_dict_batch_from_async_envs_is_encoded_as_a_list_is(script):
+    encode, batch = script.Encoder(NESTED), [nested(0), nested(1)]
+    stacked = gym.vector.utils.concatenate(NESTED, batch, gym.vector.utils.create_empty_array(NESTED, 2))
+    assert encode(stacked).tolist() == encode(batch).tolist()
+    assert encode(batch)[1].tolist() == [0, 1, 0, 0, 1, 1, 0, 1, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("shape", "encoded"),
+    [
+        ((10, 10), (1, 10, 10)),
+        ((3, 10, 12), (3, 10, 12)),
+        ((7, 7, 3), (3, 7, 7)),
+        ((84, 84, 1), (1, 84, 84)),
+        ((4, 84, 84), (4, 84, 84)),
+        ((2, 36, 40, 3), (6, 36, 40)),
+    ],
+)
+def test_images_get_a_cnn_and_stay_bytes(script, shape, encoded):
+    space, cues = images(shape)
+    args = small(script, total_timesteps=4, num_steps=2)
+    agent = script.train(args, lambda: Cue(space, cues, actions_for(script), [0, 1]))
+    assert isinstance(agent.model.trunk[0], script.CNN)
+    assert (agent.rollout.arrays[0].dtype, agent.rollout.arrays[0].shape[2:]) == (np.uint8, encoded)
+
+
+def test_channels_last_is_transposed_not_reshaped(script):
+    image = np.random.default_rng(0).integers(256, size=(10, 12, 3), dtype=np.uint8)
+    np.testing.assert_array_equal(
+        script.Encoder(Box(0, 255, image.shape, np.uint8))([image])[0], image.transpose(2, 0, 1)
+    )
+
+
+def test_discrete_actions_keep_their_offset(discrete):
+    assert learn(discrete, Discrete(2), [0, 1], Discrete(3, start=-1), [-1, 1]).tolist() == [-1, 1]
+
+
+@pytest.mark.parametrize(
+    ("space", "centre"),
+    [
+        (Box(np.float32([0, 10]), np.float32([1, 20])), [0.5, 15]),
+        (Box(2, 4, (2, 2)), [[3, 3], [3, 3]]),
+        (Box(np.float32([-np.inf, 5, -np.inf]), np.float32([np.inf, np.inf, -5])), [0, 6, -6]),
+        (Box(-3e38, 3e38, (1,)), [0]),
+        (Box(0, 10, (1,), np.int64), [5]),
+    ],
+)
+def test_box_actions_are_valid_and_centred(continuous, space, centre):
+    actions = learn(continuous, Discrete(2), [0, 1], space, [0, 0], steps=32, rate=0, init_log_std=1)
+    assert actions[0] == approx(np.array(centre), abs=0.1)
+
+
+def test_box_actions_reach_across_their_bounds(continuous):
+    space = Box(np.float32([10]), np.float32([20]))
+    assert learn(continuous, Discrete(2), [0, 1], space, [12, 17], steps=4800, rate=0.003).ravel() == approx(
+        [12, 17], abs=0.7
+    )
+
+
+@pytest.mark.parametrize(
+    ("space", "answers"),
+    [
+        (MultiDiscrete([2, 4], start=[5, -1]), [[5, 2], [6, -1]]),
+        (MultiDiscrete([[2, 3], [3, 2]]), [[[0, 2], [1, 1]], [[1, 0], [2, 0]]]),
+        (MultiBinary(3), [[1, 0, 1], [0, 1, 1]]),
+    ],
+)
+def test_multi_actions_go_to_ppo_discrete(script, space, answers):
+    if script is ppo_discrete:
+        assert learn(script, Discrete(2), [0, 1], space, answers).tolist() == answers
+    else:
+        with pytest.raises(ValueError, match=f"{type(space).__name__} actions. Use ppo_discrete.py"):
+            make_agent(script, space)
+
+
+@pytest.mark.parametrize("async_envs", [False, True])
+def test_no_masked_action_is_taken(async_envs):
+    class Strict(gym.Wrapper):
+        def step(self, action):
+            assert self.unwrapped.action_mask(self.unwrapped.s)[action]
+            return self.env.step(action)
+
+    args = small(ppo_discrete, action_masks=True, async_envs=async_envs, max_episode_steps=7, log_every=1)
+    args.update_epochs = args.num_minibatches = 1
+    rows = []
+    agent = ppo_discrete.train(args, lambda: Strict(gym.make("Taxi-v4")), on_iteration=lambda _, row: rows.append(row))
+    assert max(ppo_discrete.evaluate(agent, Strict(gym.make("Taxi-v4")), 3, 0, deterministic=False)) <= -7
+    assert rows[0]["losses/entropy"] < np.log(4) and rows[0]["losses/old_approx_kl"] == approx(0, abs=1e-6)
+
+
+def test_bad_masks_are_refused():
+    agent = make_agent(ppo_discrete)
+    for mask, message in (([0, 0], "allows no action"), ([1, 1, 1], "2 entries")):
+        with pytest.raises(ValueError, match=message):
+            agent.predict([0], mask=mask)
+
+
+def test_frozen_lake_is_solved(discrete):
+    changes = {"total_timesteps": 8000, "num_envs": 8, "learning_rate": 0.01, "gamma": 0.9, "ent_coef": 0.02}
+    discrete.train(small(discrete, env_id="FrozenLake-v1", env_kwargs={"is_slippery": False}, **changes))
+    assert read_json("run/summary.json")["eval_return"] == 1
+
+
+def test_blackjack_basics_are_learnt(discrete):
+    changes = {"total_timesteps": 12000, "num_envs": 64, "num_steps": 2, "learning_rate": 0.005, "ent_coef": 0.1}
+    agent = discrete.train(small(discrete, env_id="Blackjack-v1", **changes))
+    assert [agent.predict((total, 10, 0)) for total in (9, 10, 19, 20)] == [1, 1, 0, 0]  # hit low, stick high
+
+
+def test_an_endless_env_is_stopped_at_the_cap(script, capsys, monkeypatch):
+    monkeypatch.setattr(script, "STEP_CAP", 50)
+    script.train(small(script, max_episode_steps=None), lambda: Count(np.inf, actions_for(script)))
+    assert read_json("run/summary.json")["eval_return"] == 50
+    output = capsys.readouterr().out
+    assert "2 evaluation episodes had not ended at the cap of 50 steps" in output
+    if script is pg_reinforce:
+        assert "cut at a cap of 50 steps" in output and {length for *_, length in episodes()} == {50}
+
+
+def test_max_episode_steps_replaces_the_envs_limit(script):
+    env_id = "Pendulum-v1" if script.__name__ == "ppo_continuous" else "MountainCar-v0"
+    script.train(small(script, env_id=env_id, max_episode_steps=208, total_timesteps=416, eval_episodes=0))
+    assert [length for *_, length in episodes()] == [208, 208]
+
+
+@pytest.mark.parametrize("space", [spaces.Text(5), spaces.Sequence(Discrete(2)), spaces.Graph(Discrete(2), None)])
+def test_spaces_of_no_fixed_size_are_refused_by_name(script, space):
+    for spaces_given in ((Dict(inner=space), actions_for(script)), (Discrete(2), space)):
+        with pytest.raises(ValueError, match=type(space).__name__):
+            script.Agent(*spaces_given, small(script))
+
+
+def test_an_env_from_the_working_directory_with_a_slash_in_its_id(script):
+    entry_point = gym.spec(small(script).env_id).entry_point
+    Path("my_envs.py").write_text(f"import gymnasium\ngymnasium.register('me/Maze-v0', '{entry_point}')")
+    Path("elsewhere").mkdir()
+    alone = Path("elsewhere/my_copy.py")  # also shows that a script runs with none of the project around it
+    alone.write_bytes((ROOT / f"{script.__name__}.py").read_bytes())
+    python(alone, *flags(script, env_id="my_envs:me/Maze-v0", run_dir=None), env={"PYTHONPATH": ""})
+    (run,) = Path("runs").iterdir()
+    assert run.name.startswith("my_envs-me-Maze-v0__my_copy__1__") and (run / "summary.json").exists()
