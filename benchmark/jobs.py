@@ -1,0 +1,105 @@
+"""One run of a sweep: where it lives, and the command that starts or resumes it."""
+
+import fcntl
+import hashlib
+import importlib.util
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+def find_script(name: str) -> Path:
+    """A path to a script, or the name of one that is in the working directory or installed."""
+    for path in (Path(name), Path(f"{name}.py")):
+        if path.is_file():
+            return path.resolve()
+    spec = importlib.util.find_spec(name) if name.isidentifier() else None
+    if not (spec and spec.origin and spec.origin.endswith(".py")):
+        raise ValueError(f"no script `{name}`. Give a path, or a name such as ppo_discrete.")
+    return Path(spec.origin)
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^\w.=-]+", "-", text, flags=re.ASCII).strip(".-")[:60] or "_"
+
+
+@dataclass(frozen=True)
+class Job:
+    script: Path
+    source: bytes  # as it was when the sweep began: a queued job must not pick up later edits
+    env_id: str
+    seed: int
+    grid_flags: tuple[str, ...]
+    other_flags: tuple[str, ...]
+    out: Path
+
+    @property
+    def run_dir(self) -> Path:
+        """Named by a hash of the script and all flags, so that a run of anything else is never taken for this one."""
+        setting = json.dumps([self.script.name, self.env_id, self.grid_flags, self.other_flags]).encode()
+        name = slug("_".join([self.script.stem, *(flag[2:] for flag in self.grid_flags)]))
+        digest = hashlib.sha256(self.source + setting).hexdigest()[:10]
+        return self.out / slug(self.env_id) / f"{name}-{digest}" / f"seed-{self.seed}"
+
+    @property
+    def log(self) -> Path:
+        return self.run_dir.with_suffix(".log")
+
+    @property
+    def frozen_script(self) -> Path:
+        return self.out / "scripts" / hashlib.sha256(self.source).hexdigest()[:10] / self.script.name
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.run_dir / "summary.json").exists()
+
+    @property
+    def can_resume(self) -> bool:
+        return (self.run_dir / "checkpoint.pt").exists()
+
+    def command(self, script: Path) -> list[str]:
+        where = f"--resume={self.run_dir}" if self.can_resume else f"--run-dir={self.run_dir}"
+        flags = [f"--env-id={self.env_id}", f"--seed={self.seed}", *self.grid_flags, *self.other_flags]
+        return [sys.executable, str(script), where, *flags]
+
+    def freeze(self) -> None:
+        path = self.frozen_script
+        if not path.exists() or path.read_bytes() != self.source:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(self.source)
+
+    def start(self) -> subprocess.Popen[bytes]:
+        """Start or resume the run. Raises BlockingIOError if another sweep is running it."""
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        with self.log.open("ab") as log:
+            try:  # the process inherits the log, and so holds this lock for as long as it lives
+                fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise
+            except OSError:
+                pass  # some cluster filesystems have no locks
+            if self.run_dir.exists() and not (self.can_resume or self.is_finished):
+                shutil.rmtree(self.run_dir)  # it broke before it saved anything
+            imports = os.pathsep.join(filter(None, [str(self.script.parent), os.environ.get("PYTHONPATH")]))
+            return subprocess.Popen(
+                self.command(self.frozen_script),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=os.environ | ONE_THREAD | {"PYTHONPATH": imports},
+                process_group=0,  # Ctrl-C reaches the sweep alone, which then tells each run once
+                preexec_fn=lambda: signal.signal(signal.SIGUSR2, signal.SIG_IGN),  # Slurm's warning is for submitit
+            )
+
+    def last_words(self) -> str:
+        lines = self.log.read_text(errors="replace").splitlines() if self.log.exists() else []
+        lines = [line.strip("│╭╰╮╯─ ") for line in lines]
+        return next((line for line in reversed(lines) if line and "--help" not in line), "it never started")
