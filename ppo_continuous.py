@@ -65,16 +65,16 @@ ALGORITHM = "ppo_continuous"  # a script opens only the checkpoints that carry i
 class Args:
     # Algorithm
     total_timesteps: int = 1_000_000  # env steps to train for, summed over the envs
-    learning_rate: float = 6e-4  # Adam's step size
+    learning_rate: float = 5e-4  # Adam's step size
     critic_learning_rate: float | None = None  # the critic's own step size, if it should differ
     anneal_lr: bool = True  # lower the step sizes linearly to zero
     num_envs: int = 16  # envs stepped side by side
     num_steps: int = 128  # steps of each env in a rollout
     gamma: float = 0.99  # discount factor
     gae_lambda: float = 0.95  # 0 gives one-step advantages, 1 gives n-step returns minus the value
-    num_minibatches: int = 4  # gradient steps in an epoch
+    num_minibatches: int = 8  # gradient steps in an epoch
     update_epochs: int = 10  # passes over each rollout
-    recompute_advantages: bool = False  # estimate advantages again, with the newer critic, before each epoch
+    recompute_advantages: bool = True  # estimate advantages again, with the newer critic, before each epoch
     clip_coef: float = 0.2  # how far the probability ratio may move from 1 and still gain
     clip_vloss: bool = False  # likewise limit how far the value moves
     target_kl: float | None = None  # skip the remaining epochs once the policy has moved this far
@@ -88,7 +88,7 @@ class Args:
     critic_layers: tuple[int, ...] = (64, 64)  # widths of the critic's hidden layers
     shared_layers: tuple[int, ...] = ()  # widths of hidden layers that feed both
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"  # follows each hidden layer
-    init_log_std: float = -0.7  # the Gaussian's first log std, where the action bounds are -1 and 1
+    init_log_std: float = -0.5  # the Gaussian's first log std, where the action bounds are -1 and 1
 
     # Environment
     env_id: str = "HalfCheetah-v5"  # a Gymnasium id; module:Id imports your module first
@@ -624,7 +624,7 @@ def make_gradient_step(agent: Agent, dynamic: bool) -> Callable[[Batch], dict[st
         say("--compile needs a C++ compiler (g++, or the one that CXX names). There is none, so training is eager.")
         return step
     torch._dynamo.config.trace_autograd_ops = True
-    if agent.device.type != "cuda":
+    if agent.device.type != "cuda" or dynamic:  # CUDA graphs would be recorded anew for each size
         return torch.compile(step, dynamic=dynamic)
     for tensors in (agent.optimizer.params, agent.optimizer.rates, *agent.optimizer.state.values()):
         for tensor in tensors:  # a CUDA graph may write only to memory that stays in place
@@ -801,7 +801,9 @@ def step_limit(env: gym.Env, args: Args) -> int:
 def evaluate(agent: Agent, env: gym.Env, episodes: int, seed: int, deterministic: bool = True) -> list[float]:
     """The returns of some episodes in one env. The random numbers that training draws on are left as they were."""
     returns, limit, cut = [], step_limit(env, agent.args), 0
-    with separate_rng(seed):
+    with separate_rng(seed), ExitStack() as restore:
+        restore.callback(agent.model.train, agent.model.training)
+        agent.model.eval()  # for a model of your own with dropout or batch normalisation
         for episode in range(episodes):
             obs, _ = env.reset(seed=None if episode else int(seed))
             total = 0.0
@@ -965,7 +967,7 @@ def saved_args(saved: dict[str, Any]) -> Args:
 
 
 def load_weights(agent: Agent, saved: dict[str, Any], model_fn: ModelFn | None) -> None:
-    require(model_fn or not saved["has_model_fn"], "This run's model came from a model_fn. Pass it again, from Python.")
+    require(model_fn or not saved["has_model_fn"], "This run had a model_fn. Pass it again, from Python.")
     before, now = ({k: v.shape for k, v in weights.items()} for weights in (saved["model"], agent.model.state_dict()))
     fits = before == now and saved["args"]["activation"] == agent.args.activation
     require(fits, "The saved weights do not fit. Use that run's spaces, layers, --activation and --norm-obs.")
@@ -1051,15 +1053,14 @@ class Logger:
 
     def __init__(self, run: "Run", wandb_run: Any, cleanup: ExitStack) -> None:
         self.progress, self.wandb_run, step = run.progress, wandb_run, run.agent.global_step
-        self.files = {name: cleanup.enter_context((run.dir / name).open("ab")) for name in run.progress.file_sizes}
+        self.files = {name: (run.dir / name).open("ab") for name in run.progress.file_sizes}
+        self.board = SummaryWriter(str(run.dir), purge_step=step + 1 if run.args.resume else None)
+        cleanup.callback(self.close)
         for name, size in run.progress.file_sizes.items():  # forget what was logged after the checkpoint
             self.files[name].truncate(min(size, self.files[name].tell()))
         if step == 0 and not run.progress.file_sizes["episodes.csv"]:
             self.files["episodes.csv"].write(b"global_step,return,length\n")
 
-        self.board = cleanup.enter_context(
-            SummaryWriter(str(run.dir), purge_step=step + 1 if run.args.resume else None)
-        )
         settings = {key: x if isinstance(x, int | float | str) else json.dumps(x) for key, x in run.config.items()}
         for record in summary.hparams(settings, {"eval/return": 0, "charts/episodic_return_100": 0}):
             self.board.file_writer.add_summary(record)
@@ -1110,6 +1111,11 @@ class Logger:
             os.fsync(file.fileno())
             self.progress.file_sizes[name] = os.fstat(file.fileno()).st_size
 
+    def close(self) -> None:
+        for log in (*self.files.values(), self.board):
+            with suppress(OSError):  # a full disk has been reported already
+                log.close()
+
 
 # ── Runs ─────────────────────────────────────────────────────────────────────────────────────────────────────────────
 
@@ -1121,9 +1127,7 @@ class Run:
         # All that can be refused comes first, while nothing has been written.
         require(not args.evaluate, "train() does not take `evaluate`: call load() and evaluate().")
         saved = read_checkpoint(args.resume) if args.resume else {}
-        require(
-            env_fn or not saved.get("has_env_fn"), "This run's env came from an env_fn. Pass it again, from Python."
-        )
+        require(env_fn or not saved.get("has_env_fn"), "This run had an env_fn. Pass it again, from Python.")
         torch.backends.cudnn.deterministic = args.torch_deterministic
         seed_globals(derive_seed(args.seed, "globals"))
         self.eval_env = env = cleanup.enter_context(closing(make_env(args, env_fn)))
@@ -1139,6 +1143,7 @@ class Run:
         check_fit(self.agent, env)
         self.envs = make_envs(args, env_fn, cleanup)
         self.source = Path(__file__).read_bytes()
+        self.script_hash = hashlib.sha256(self.source).hexdigest()
         self.config = saved.get("config") or self.describe()
         self.dir = self.choose_dir()
         wandb_run = cleanup.enter_context(start_wandb(args, self.config, self.dir.name)) if args.track else None
@@ -1152,9 +1157,10 @@ class Run:
         say(" | ".join([*parts, f"{args.total_steps:,} steps", str(self.dir)]))
         if saved:
             self.resume(saved)
-        else:
-            self.create_dir()
-        self.logger = Logger(self, wandb_run, cleanup)
+        with writing_to(self.dir):
+            if not saved:
+                self.create_dir()
+            self.logger = Logger(self, wandb_run, cleanup)
         self.last_step = self.agent.global_step
         if not saved:
             self.save()
@@ -1166,7 +1172,7 @@ class Run:
         versions = {module.__name__: str(module.__version__) for module in (torch, gym, np)}
         return asdict(self.args) | {
             "script": Path(__file__).name,
-            "script_hash": hashlib.sha256(self.source).hexdigest(),
+            "script_hash": self.script_hash,
             "run_id": secrets.token_hex(4),
             "versions": versions | {"python": sys.version.split()[0]},
             "format_version": FORMAT_VERSION,
@@ -1183,11 +1189,10 @@ class Run:
         return path
 
     def create_dir(self) -> None:
-        with writing_to(self.dir):
-            (self.dir / "source").mkdir(parents=True, exist_ok=True)
-            with (self.dir / "config.json").open("x") as file:  # fails if another run got here first
-                json.dump(self.config, file, indent=2)
-            (self.dir / "source" / self.config["script"]).write_bytes(self.source)
+        (self.dir / "source").mkdir(parents=True, exist_ok=True)
+        with (self.dir / "config.json").open("x") as file:  # fails if another run got here first
+            json.dump(self.config, file, indent=2)
+        (self.dir / "source" / self.config["script"]).write_bytes(self.source)
 
     def catch_signals(self, cleanup: ExitStack) -> None:
         """Ctrl-C and SIGTERM wait for the end of the iteration. A second Ctrl-C does not."""
@@ -1203,7 +1208,7 @@ class Run:
     def resume(self, saved: dict[str, Any]) -> None:
         step = self.agent.global_step
         say(f"Resuming at step {step:,}.")
-        if hashlib.sha256(self.source).hexdigest() != self.config["script_hash"]:
+        if self.script_hash != self.config["script_hash"]:
             say(f"This script has changed since the run began. The original is in {self.dir / 'source'}.")
         self.envs.set_attr("history", saved["histories"])
         if self.envs.get_attr("history") == saved["histories"]:
@@ -1290,7 +1295,7 @@ class Run:
             "train_return": row.get("charts/episodic_return_100"),
             "eval_return": row.get("eval/return"),
             "eval_stderr": row.get("eval/stderr"),
-            "script_hash": hashlib.sha256(self.source).hexdigest(),
+            "script_hash": self.script_hash,
         }
         with writing_to(self.dir):
             self.logger.sync()
@@ -1377,7 +1382,8 @@ def check_fit(agent: Agent, env: gym.Env) -> None:
 
 
 def check_rollout(agent: Agent, env: gym.Env) -> None:
-    check_memory(agent, 2 * agent.args.batch_size, fix="Lower --num-envs or --num-steps.")
+    # Each observation and its successor, and one copy of them for the critic.
+    check_memory(agent, 4 * agent.args.batch_size, fix="Lower --num-envs or --num-steps.")
 
 
 def check_memory(agent: Agent, observations: int, fix: str) -> None:
@@ -1480,7 +1486,7 @@ def parse_args(argv: list[str]) -> Args:
 
 def evaluate_saved(args: Args, run_dir: str) -> None:
     saved = read_checkpoint(run_dir)
-    require(not saved["has_env_fn"], "This run's env came from an env_fn. Use load() and evaluate(), from Python.")
+    require(not saved["has_env_fn"], "This run had an env_fn. Use load() and evaluate(), from Python.")
     check_range(args, ["eval_episodes"], 1)
     agent = restore_agent(saved, args, model_fn=None)
     with closing(make_env(args, render_mode="human" if args.render else None)) as env:

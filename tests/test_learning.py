@@ -226,6 +226,17 @@ def test_evaluation_leaves_the_global_generators_alone(script):
     assert weights("a") == weights("b")
 
 
+def test_evaluation_leaves_batch_statistics_alone(script):
+    def model_fn(*given):
+        model = script.ActorCritic(*given)
+        model.actor.insert(1, torch.nn.BatchNorm1d(16))
+        return model
+
+    for name, every in (("a", 0), ("b", 1)):
+        script.train(small(script, run_dir=name, eval_every=every), model_fn=model_fn)
+    assert weights("a") == weights("b")
+
+
 @pytest.mark.parametrize("async_envs", [False, True])
 def test_no_two_envs_share_a_stream(script, async_envs):
     class Global(Count):
