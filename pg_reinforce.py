@@ -65,7 +65,7 @@ ALGORITHM = "pg_reinforce"  # a script opens only the checkpoints that carry its
 class Args:
     # Algorithm
     total_timesteps: int = 500_000  # env steps to train for, summed over the envs
-    learning_rate: float = 3e-3  # Adam's step size
+    learning_rate: float = 1e-3  # Adam's step size
     critic_learning_rate: float | None = None  # the critic's own step size, if it should differ
     anneal_lr: bool = True  # lower the step sizes linearly to zero
     num_envs: int = 4  # envs stepped side by side; each plays one episode for an update
