@@ -734,7 +734,7 @@ class Replayable(gym.Wrapper):
     """
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        self.start = (seed, self.np_random.bit_generator.state)
+        self.start = (seed, self.rng_state())
         self.actions: list[Any] = []
         self.total, self.length, self.ended = 0.0, 0, False
         self.obs, self.info = self.env.reset(seed=seed)
@@ -744,7 +744,8 @@ class Replayable(gym.Wrapper):
         if self.length < STEP_CAP:
             self.actions.append(action.tolist())
         self.obs, reward, terminated, truncated, self.info = self.env.step(action)
-        self.total, self.length, self.ended = self.total + float(reward), self.length + 1, terminated or truncated
+        reward, terminated, truncated = np.asarray(reward, float).item(), bool(terminated), bool(truncated)
+        self.total, self.length, self.ended = self.total + reward, self.length + 1, terminated or truncated
         return self.obs, reward, terminated, truncated, {}
 
     def score_and_reset(self) -> tuple[float, int] | None:
@@ -755,18 +756,23 @@ class Replayable(gym.Wrapper):
         self.reset()
         return score
 
+    def rng_state(self) -> Any:
+        bits = getattr(self.np_random, "bit_generator", None)
+        return bits.state if isinstance(bits, np.random.PCG64) else None  # other kinds are not plain data
+
     @property
     def history(self) -> tuple[Any, ...]:
         """How the episode began, the actions since, and a fingerprint of where they led."""
         obs = np.asarray(spaces.flatten(self.observation_space, self.obs))
         outcome = (hashlib.sha256(obs.tobytes()).hexdigest(), self.total, self.length)
-        return self.start, self.actions, outcome, self.np_random.bit_generator.state
+        return self.start, self.actions, outcome, self.rng_state()
 
     @history.setter
     def history(self, history: tuple[Any, ...]) -> None:
-        (seed, self.np_random.bit_generator.state), actions, *_ = history
-        self.reset(seed=seed)
-        with suppress(Exception):  # an env that strays from its past may reject an action; the fingerprint shows it
+        (seed, state), actions, *_ = history
+        with suppress(Exception):  # an env that strays from its past may reject any of this; the fingerprint shows it
+            self.np_random.bit_generator.state = state
+            self.reset(seed=seed)
             for action in np.array(actions, self.action_space.dtype):
                 if not self.ended:
                     self.step(action)
@@ -843,7 +849,7 @@ def evaluate(agent: Agent, env: gym.Env, episodes: int, seed: int, deterministic
             for _ in range(limit):
                 mask = read_mask(info) if agent.args.action_masks else None
                 obs, reward, terminated, truncated, info = env.step(agent.predict(obs, deterministic, mask))
-                total += float(reward)
+                total += np.asarray(reward, float).item()
                 if terminated or truncated:
                     break
             else:
@@ -1088,7 +1094,7 @@ class Logger:
     def __init__(self, run: "Run", wandb_run: Any, cleanup: ExitStack) -> None:
         self.progress, self.wandb_run, step = run.progress, wandb_run, run.agent.global_step
         self.files = {name: (run.dir / name).open("ab") for name in run.progress.file_sizes}
-        self.board = SummaryWriter(str(run.dir), purge_step=step + 1 if run.args.resume else None)
+        self.board: Any = SummaryWriter(str(run.dir), purge_step=step + 1 if run.args.resume else None)
         cleanup.callback(self.close)
         for name, size in run.progress.file_sizes.items():  # forget what was logged after the checkpoint
             self.files[name].truncate(min(size, self.files[name].tell()))

@@ -134,6 +134,18 @@ def test_an_env_that_replay_cannot_restore_starts_afresh(script, capsys):
     assert episodes()[: len(before)] == before and read_json("run/summary.json")["global_step"] >= 128
 
 
+@pytest.mark.parametrize("make_rng", [np.random.RandomState, lambda seed: np.random.Generator(np.random.MT19937(seed))])
+def test_an_env_with_another_kind_of_generator_still_saves_and_resumes(script, make_rng):
+    class Ported(Count):
+        def reset(self, *, seed=None, options=None):
+            self.np_random = self.np_random if seed is None else make_rng(seed)
+            return super().reset()
+
+    with pytest.raises(SystemExit):
+        script.train(small(script), lambda: Ported(3, actions_for(script)), on_iteration=stop_at(1))
+    assert script.train(script.Args(resume="run"), lambda: Ported(3, actions_for(script))).global_step >= 128
+
+
 def test_resuming_a_finished_run_changes_nothing(script, capsys):
     script.main(flags(script))
     before = snapshot(".")

@@ -176,6 +176,21 @@ def test_an_endless_env_is_stopped_at_the_cap(script, capsys, monkeypatch):
         assert "cut at a cap of 50 steps" in output and {length for *_, length in episodes()} == {50}
 
 
+def test_rewards_and_flags_may_be_arrays_of_one(script):
+    class Sloppy(Count):
+        def step(self, action):
+            obs, reward, terminated, truncated, info = super().step(action)
+            return obs, np.array([reward]), np.array([terminated]), truncated, info
+
+    script.train(small(script), lambda: Sloppy(3, actions_for(script)))
+    assert {row[1:] for row in episodes()} == {(3, 3)} and read_json("run/summary.json")["eval_return"] == 3
+
+
+def test_taxi_is_learnt_with_masks():
+    ppo_discrete.train(ppo_discrete.Args(env_id="Taxi-v4", action_masks=True, total_timesteps=80_000, run_dir="run"))
+    assert np.mean([total for _, total, _ in episodes()[-100:]]) > -40  # a random policy gets about -190
+
+
 def test_max_episode_steps_replaces_the_envs_limit(script):
     env_id = "Pendulum-v1" if script.__name__ == "ppo_continuous" else "MountainCar-v0"
     script.train(small(script, env_id=env_id, max_episode_steps=208, total_timesteps=416, eval_episodes=0))
