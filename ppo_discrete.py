@@ -1094,7 +1094,7 @@ class Logger:
     def __init__(self, run: "Run", wandb_run: Any, cleanup: ExitStack) -> None:
         self.progress, self.wandb_run, step = run.progress, wandb_run, run.agent.global_step
         self.files = {name: (run.dir / name).open("ab") for name in run.progress.file_sizes}
-        self.board: Any = SummaryWriter(str(run.dir), purge_step=step + 1 if run.args.resume else None)
+        self.board = SummaryWriter(str(run.dir), purge_step=step + 1 if run.args.resume else None)
         cleanup.callback(self.close)
         for name, size in run.progress.file_sizes.items():  # forget what was logged after the checkpoint
             self.files[name].truncate(min(size, self.files[name].tell()))
@@ -1103,7 +1103,7 @@ class Logger:
 
         settings = {key: x if isinstance(x, int | float | str) else json.dumps(x) for key, x in run.config.items()}
         for record in summary.hparams(settings, {"eval/return": 0, "charts/episodic_return_100": 0}):
-            self.board.file_writer.add_summary(record)
+            self.board._get_file_writer().add_summary(record)
         self.board.add_text("hyperparameters", "    " + json.dumps(run.config, indent=4).replace("\n", "\n    "), 0)
         if wandb_run:
             wandb_run.log_code(str(run.dir / "source"), name=f"source-{run.config['script_hash'][:8]}")
@@ -1152,9 +1152,9 @@ class Logger:
             self.progress.file_sizes[name] = os.fstat(file.fileno()).st_size
 
     def close(self) -> None:
-        for log in (*self.files.values(), self.board):
+        for close in (self.board.close, *(file.close for file in self.files.values())):
             with suppress(OSError):  # a full disk has been reported already
-                log.close()
+                close()
 
 
 # ── Runs ─────────────────────────────────────────────────────────────────────────────────────────────────────────────
