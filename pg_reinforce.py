@@ -194,7 +194,7 @@ class Normaliser(nn.Module):
 
 @dataclass
 class Categorical:
-    """Independent choices. torch.distributions does the same, at several times the cost per call."""
+    """Independent choices. torch.distributions does the same, but too slowly for the step loop."""
 
     logits: Tensor  # (B, A, K)
 
@@ -230,13 +230,13 @@ class CategoricalHead(nn.Module):
     def to_env(self, action: np.ndarray) -> np.ndarray:
         return (action[:, 0] + self.space.start).astype(self.space.dtype)
 
-    def metrics(self) -> dict[str, Tensor]:
+    def metrics(self) -> dict[str, float]:
         return {}
 
 
 @dataclass
 class Gaussian:
-    """Independent normal distributions. torch.distributions does the same, at several times the cost per call."""
+    """Independent normal distributions. torch.distributions does the same, but too slowly for the step loop."""
 
     mean: Tensor  # (B, A)
     log_std: Tensor  # (A,)
@@ -277,8 +277,8 @@ class GaussianHead(nn.Module):
             action = action.round()
         return action.clip(self.space.low, self.space.high).astype(self.space.dtype)
 
-    def metrics(self) -> dict[str, Tensor]:
-        return {"charts/policy_std": self.log_std.detach().exp().mean()}
+    def metrics(self) -> dict[str, float]:
+        return {"charts/policy_std": self.log_std.exp().mean().item()}
 
 
 Policy = Categorical | Gaussian
@@ -651,11 +651,10 @@ def in_chunks(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
 
 
 def report(agent: Agent, history: list[dict[str, Tensor]], value: Tensor, target: Tensor) -> dict[str, float]:
-    """An update's metrics, averaged over its gradient steps and fetched from the device at once."""
-    series = {name: [step[name] for step in history] for name in history[0]}
-    series |= {name: [x] * len(history) for name, x in agent.model.head.metrics().items()}
-    table = torch.stack([x for row in series.values() for x in row]).cpu().numpy().reshape(len(series), -1)
-    metrics = dict(zip(series, finite(table, "loss or gradient", agent.global_step).mean(1).tolist(), strict=True))
+    """An update's metrics, averaged over its gradient steps. Until now they have stayed on the device."""
+    table = torch.stack([x for step in history for x in step.values()]).cpu().numpy().reshape(len(history), -1)
+    means = finite(table, "loss or gradient", agent.global_step).mean(0).tolist()
+    metrics = dict(zip(history[0], means, strict=True)) | agent.model.head.metrics()
     error, spread = torch.stack([target - value, target]).cpu().numpy().var(1, dtype=float)
     if spread > 0:
         metrics["losses/explained_variance"] = float(1 - error / spread)
@@ -707,7 +706,7 @@ class Replayable(gym.Wrapper):
     """Scores episodes, and remembers how the present one came about.
 
     Pickling loses a simulator's state, so a checkpoint holds the episode's `history`, and resuming replays it.
-    Infos stay here, as `envs.get_attr("info")`: batching them at every step would cost a tenth of the run.
+    Infos stay here, as `envs.get_attr("info")`: batching them at every step is slow.
     """
 
     waiting = False  # for the other envs to finish their episodes
@@ -781,6 +780,9 @@ def make_env(args: Args, env_fn: EnvFn | None = None, render_mode: str | None = 
     kwargs: dict[str, Any] = args.env_kwargs | {key: value for key, value in ours.items() if value}
     try:
         return gym.make(args.env_id, **kwargs)
+    except gym.error.NamespaceNotFound as error:
+        fix = "Install it and name its module: for Atari, `pip install ale-py` and --env-id ale_py:ALE/Pong-v5."
+        raise UserError(f"--env-id {args.env_id} belongs to a package that is not imported. {fix}") from error
     except gym.error.Error as error:  # Gymnasium's message names the near match, or the extra to install
         raise UserError(f"--env-id {args.env_id}: {error}") from error
     except TypeError as error:
@@ -976,9 +978,7 @@ def read_checkpoint(run_dir: str | Path) -> dict[str, Any]:
 
 def saved_args(saved: dict[str, Any]) -> Args:
     unknown = saved["args"].keys() - {f.name for f in fields(Args)}
-    require(
-        not unknown, f"The run has arguments that this script lacks: {sorted(unknown)}. Use the one in its source/."
-    )
+    require(not unknown, f"This script lacks the run's arguments {sorted(unknown)}. Use the one in its source/.")
     return Args(**saved["args"])
 
 
@@ -1267,8 +1267,8 @@ class Run:
         if not self.args.save_model:
             return
         agent, data = self.agent, io.BytesIO()
-        for weights in agent.model.parameters():
-            finite(weights.detach().cpu().numpy(), "weight", agent.global_step)
+        for weights in agent.model.state_dict().values():
+            finite(weights.cpu().numpy(), "weight or statistic", agent.global_step)
         with writing_to(self.dir):
             self.logger.sync()
             saved = {

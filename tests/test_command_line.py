@@ -58,6 +58,7 @@ def test_spellings(script, argv, name, value):
     ("argv", "message"),
     [
         (["--env-id", "Cartpole-v1"], "CartPole"),
+        (["--env-id", "Elsewhere/Maze-v0"], "name its module"),
         (["--env-id", "nowhere:Maze-v0"], "no module `nowhere`"),
         (["--env-kwargs", '{"colour": 1}'], "colour"),
         (["--env-kwargs", "colour=1"], "JSON or Python dict"),
