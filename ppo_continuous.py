@@ -179,7 +179,8 @@ class CNN(nn.Module):
         self.layers.extend([nn.Flatten(), layer_init(nn.Linear(size, self.num_features)), nn.ReLU()])
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.layers(pixels / self.brightest)
+        x = pixels.to(torch.float32, memory_format=torch.channels_last, copy=True)  # convolutions are faster so
+        return self.layers(x.div_(self.brightest))
 
 
 class Normaliser(nn.Module):
