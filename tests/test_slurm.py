@@ -66,8 +66,7 @@ def test_an_interrupted_job_is_requeued_and_resumes(interruption):
     slurm(*interruption, job)
     wait_for(lambda: "PENDING" in slurm("squeue", "-h", "-j", job, "-o", "%T"))
     assert 0 < checkpoint(run)["global_step"] < 6144
-    Path("open").touch()
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    Path("open").touch()  # Slurm restarts the job by itself, once its old credential has expired
     assert sweep.wait(300) == 0 and "Resuming" in run.with_suffix(".log").read_text()
     ppo_discrete.main([*FLAGS, "--run-dir", "unbroken"])
     assert weights(run) == weights("unbroken")
