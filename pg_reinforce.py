@@ -178,7 +178,7 @@ class Normaliser(nn.Module):
         self.count: Tensor = nn.Buffer(torch.tensor(0))
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) / self.std).clamp(-10, 10)
+        return (x - self.mean).div_(self.std).clamp_(-10, 10)
 
     def update(self, x: Tensor) -> None:
         self.count += len(x)
@@ -204,8 +204,8 @@ class Categorical:
         return self.logits.softmax(-1)
 
     def sample(self) -> Tensor:
-        gumbel_noise = -(-torch.empty_like(self.logits).uniform_(1e-20, 1).log()).log()
-        return (self.logits + gumbel_noise).argmax(-1)  # picks each option with its softmax probability
+        exponential = torch.empty_like(self.logits).uniform_(1e-20, 1).log_().neg_()
+        return (self.logits - exponential.log_()).argmax(-1)  # Gumbel-max: each wins with its softmax probability
 
     def mode(self) -> Tensor:
         return self.logits.argmax(-1)
@@ -313,7 +313,9 @@ class ActorCritic(nn.Module):
         self.critic = nn.Sequential(*mlp(critic, args.activation), layer_init(nn.Linear(critic[-1], 1), gain=1))
 
     def features(self, obs: Tensor) -> Tensor:
-        return self.trunk(self.obs_normaliser(obs) if self.obs_normaliser else obs)
+        for part in (self.obs_normaliser, self.trunk):
+            obs = part(obs) if part else obs  # even a call to an empty trunk slows the step loop
+        return obs
 
     def policy(self, obs: Tensor) -> Policy:
         return self.head(self.actor(self.features(obs)))
@@ -377,7 +379,9 @@ def compute_loss(model: ActorCritic, batch: Batch, args: Args) -> tuple[Tensor, 
     value_loss = 0.5 * (value - batch.target).square().mean() if args.baseline else value.new_zeros(())
 
     entropy = policy.entropy().mean()
-    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+    loss = policy_loss + args.vf_coef * value_loss
+    if args.ent_coef:  # spares the backward pass a term that is zero
+        loss = loss - args.ent_coef * entropy
 
     parts = {"losses/policy_loss": policy_loss, "losses/value_loss": value_loss, "losses/entropy": entropy}
     return loss, parts
@@ -399,15 +403,15 @@ class Agent:
         self.model = (ActorCritic(observation_space, action_space, args) if model is None else model).to(self.device)
         self.optimizer = Adam(self.model, args)
         self.gradient_step = make_gradient_step(self, dynamic=True)
-        self.rollout = Rollout(capacity=128)
+        self.rollout = Rollout()
         self.awaiting: tuple[np.ndarray, ...] = ()  # what `act` did, until `observe` learns the outcome
         self.global_step = 0
 
-    @torch.inference_mode()
     def act(self, obs: Any) -> np.ndarray:
         """Sample an action for each of N envs. The critic is not needed yet, so only the actor runs."""
         obs = self.encode(obs, self.global_step)
-        action = self.model.policy(self.tensor(obs)).sample().cpu().numpy()
+        with torch.inference_mode():
+            action = self.model.policy(self.tensor(obs)).sample().cpu().numpy()
         self.awaiting = (obs, action)
         return self.model.head.to_env(action)
 
@@ -417,14 +421,14 @@ class Agent:
         (obs, action), self.awaiting = self.awaiting, ()
         live = np.full(len(obs), live, bool)
         step = self.global_step + int(live.sum())
-        reward = finite(np.asarray(reward, float).reshape(len(obs)), "reward", step)
+        reward = finite(np.array(reward, float).reshape(len(obs)), "reward", step)
         terminated, truncated = np.array([terminated, truncated], bool).reshape(2, len(obs))
         self.rollout.add(Transition(obs, action, reward, done=terminated | truncated, live=live))
         self.global_step = step
 
     def update(self) -> dict[str, float]:
         """Learn from the episodes that have ended. Any that have not are kept, whole, for a later update."""
-        if self.rollout.size == 0:
+        if not self.rollout.steps:
             return {}
         model = self.model
         steps, returns, episodes = self.take_episodes()
@@ -552,27 +556,22 @@ def train(
 
 
 class Rollout:
-    """Preallocated (T, N, ...) arrays, shaped by the first transition. They double if they fill up."""
+    """The transitions since the last update. Stacking them at the end is faster than copying each into place."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.size = capacity, 0
-        self.arrays: list[np.ndarray] = []
+    def __init__(self) -> None:
+        self.steps: list[Transition] = []
+        self.num_envs = 0
 
     def add(self, step: Transition) -> None:
-        if not self.arrays:
-            self.arrays = [np.empty((self.capacity, len(step.obs), *x.shape[1:]), x.dtype) for x in step]
-        if self.size == len(self.arrays[0]):
-            self.arrays = [np.concatenate([array, array]) for array in self.arrays]
-        if len(step.obs) != self.arrays[0].shape[1]:
-            raise UserError(f"Got a batch of {len(step.obs)}, but this agent drives {self.arrays[0].shape[1]} envs.")
-        for array, x in zip(self.arrays, step, strict=True):
-            array[self.size] = x
-        self.size += 1
+        self.num_envs = self.num_envs or len(step.obs)
+        if len(step.obs) != self.num_envs:
+            raise UserError(f"Got a batch of {len(step.obs)}, but this agent drives {self.num_envs} envs.")
+        self.steps.append(step)
 
     def take(self) -> Transition:
-        """All that was added since the last call, as views that the next `add` overwrites."""
-        size, self.size = self.size, 0
-        return Transition(*(array[:size] for array in self.arrays))
+        """All that was added since the last call, as (T, N, ...) arrays."""
+        steps, self.steps = self.steps, []
+        return Transition(*map(np.array, zip(*steps, strict=True)))
 
 
 class Adam:
@@ -587,7 +586,7 @@ class Adam:
             p.data = p.data.contiguous()  # the fused kernel reads each tensor as a flat array
         self.params: list[Tensor] = [*sorted(trained, key=lambda p: p in apart)]
         split = sum(p not in apart for p in trained)
-        self.args, self.groups = args, [slice(0, split), slice(split, None)]
+        self.args, self.groups = args, [slice(0, split), slice(split, None)] if apart else [slice(None)]
         self.rates = [trained[0].new_zeros(()) for _ in self.groups]  # tensors, or annealing would recompile
         self.state = {key: [torch.zeros_like(p) for p in self.params] for key in ("exp_avgs", "exp_avg_sqs")}
         self.state["state_steps"] = [p.new_zeros(()) for p in self.params]
@@ -600,14 +599,14 @@ class Adam:
         if self.args.critic_learning_rate is not None:
             proportion = rate / self.args.learning_rate if self.args.learning_rate else 1
             critic_rate = self.args.critic_learning_rate * proportion
-        self.rates[0].fill_(rate)
-        self.rates[1].fill_(critic_rate)
+        for tensor, value in zip(self.rates, (rate, critic_rate), strict=False):
+            tensor.fill_(value)
 
     def step(self, loss: Tensor) -> Tensor:
         """Descend the loss, and return the norm of its gradient before clipping."""
         grads = torch.autograd.grad(loss, self.params, materialize_grads=True)
         with torch.no_grad():
-            norm = torch.cat([grad.flatten() for grad in grads]).norm()
+            norm = torch.linalg.vector_norm(torch.cat([grad.flatten() for grad in grads]))
             excess = (norm / (self.args.max_grad_norm or math.inf)).clamp(min=1)
             clipped = [grad.contiguous() for grad in torch._foreach_div(list(grads), excess)]
             kernel: dict[str, Any] = {"fused": not torch.compiler.is_compiling(), "capturable": norm.is_cuda}
@@ -656,9 +655,9 @@ def report(agent: Agent, history: list[dict[str, Tensor]], value: Tensor, target
     table = torch.stack([x for step in history for x in step.values()]).cpu().numpy().reshape(len(history), -1)
     means = finite(table, "loss or gradient", agent.global_step).mean(0).tolist()
     metrics = dict(zip(history[0], means, strict=True)) | agent.model.head.metrics()
-    error, spread = torch.stack([target - value, target]).cpu().numpy().var(1, dtype=float)
+    error, spread = torch.stack([target - value, target]).cpu().double().var(1, correction=0).tolist()
     if spread > 0:
-        metrics["losses/explained_variance"] = float(1 - error / spread)
+        metrics["losses/explained_variance"] = 1 - error / spread
     return metrics | {"charts/learning_rate": agent.learning_rate}
 
 
@@ -1034,8 +1033,11 @@ BOOKKEEPING = """seed run_dir run_id versions cuda device compile async_envs tor
 
 
 def say(message: str) -> None:
-    tqdm.write(message)  # keeps clear of the progress bar
-    sys.stdout.flush()
+    try:
+        tqdm.write(message)  # keeps clear of the progress bar
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise UserError("The program reading this one's output has closed the pipe. Send it to a file.") from None
 
 
 def start_wandb(args: Args, config: dict[str, Any], name: str) -> Any:
@@ -1333,7 +1335,7 @@ def flag(name: str) -> str:
 
 
 def finite(x: Any, source: str, step: int) -> Any:
-    if not np.isfinite(x).all():
+    if np.count_nonzero(~np.isfinite(x)):  # faster than .all()
         fix = "Try a lower --learning-rate." if source.startswith(("loss", "weight")) else "Check the env."
         raise UserError(f"NaN or infinite {source} at step {step}. {fix} The last checkpoint, if any, is intact.")
     return x

@@ -193,7 +193,7 @@ class Normaliser(nn.Module):
         self.count: Tensor = nn.Buffer(torch.tensor(0))
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) / self.std).clamp(-10, 10)
+        return (x - self.mean).div_(self.std).clamp_(-10, 10)
 
     def update(self, x: Tensor) -> None:
         self.count += len(x)
@@ -284,7 +284,9 @@ class ActorCritic(nn.Module):
         self.critic = nn.Sequential(*mlp(critic, args.activation), layer_init(nn.Linear(critic[-1], 1), gain=1))
 
     def features(self, obs: Tensor) -> Tensor:
-        return self.trunk(self.obs_normaliser(obs) if self.obs_normaliser else obs)
+        for part in (self.obs_normaliser, self.trunk):
+            obs = part(obs) if part else obs  # even a call to an empty trunk slows the step loop
+        return obs
 
     def policy(self, obs: Tensor) -> Policy:
         return self.head(self.actor(self.features(obs)))
@@ -356,7 +358,9 @@ def compute_loss(model: ActorCritic, batch: Batch, args: Args) -> tuple[Tensor, 
     value_loss = 0.5 * squared_error.mean()
 
     entropy = policy.entropy().mean()
-    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+    loss = policy_loss + args.vf_coef * value_loss
+    if args.ent_coef:  # spares the backward pass a term that is zero
+        loss = loss - args.ent_coef * entropy
 
     parts = {"losses/policy_loss": policy_loss, "losses/value_loss": value_loss, "losses/entropy": entropy}
     with torch.no_grad():  # how far the policy has moved: two estimates of KL(old, new), and the share clipped
@@ -382,16 +386,16 @@ class Agent:
         self.model = (ActorCritic(observation_space, action_space, args) if model is None else model).to(self.device)
         self.optimizer = Adam(self.model, args)
         self.gradient_step = make_gradient_step(self, dynamic=False)
-        self.rollout = Rollout(args.num_steps)
+        self.rollout = Rollout()
         self.awaiting: tuple[np.ndarray, ...] = ()  # what `act` did, until `observe` learns the outcome
         self.running_return = np.zeros(())  # of each env's episode so far, discounted
         self.global_step = 0
 
-    @torch.inference_mode()
     def act(self, obs: Any) -> np.ndarray:
         """Sample an action for each of N envs. The critic is not needed yet, so only the actor runs."""
         obs = self.encode(obs, self.global_step)
-        action = self.model.policy(self.tensor(obs)).sample().cpu().numpy()
+        with torch.inference_mode():
+            action = self.model.policy(self.tensor(obs)).sample().cpu().numpy()
         self.awaiting = (obs, action)
         return self.model.head.to_env(action)
 
@@ -400,7 +404,7 @@ class Agent:
         require(self.awaiting, "Call act() before each observe().")
         (obs, action), self.awaiting = self.awaiting, ()
         step = self.global_step + len(obs)
-        reward = finite(np.asarray(reward, float).reshape(len(obs)), "reward", step)
+        reward = finite(np.array(reward, float).reshape(len(obs)), "reward", step)
         terminated, truncated = np.array([terminated, truncated], bool).reshape(2, len(obs))
         next_obs = self.encode(next_obs, step)
         self.rollout.add(Transition(obs, action, reward, next_obs, terminated, done=terminated | truncated))
@@ -408,19 +412,19 @@ class Agent:
 
     def update(self) -> dict[str, float]:
         """Learn from all that was observed since the last update."""
-        if self.rollout.size == 0:
+        if not self.rollout.steps:
             return {}
         args, model = self.args, self.model
         steps = self.scale_rewards(self.rollout.take())
-        obs, action, next_obs = self.samples(steps.obs, steps.action, steps.next_obs)
-        value, advantage, target = self.estimate(steps, obs, next_obs)
+        obs, action = self.samples(steps.obs, steps.action)
+        value, advantage, target = self.estimate(steps, obs)
         old_log_prob = in_chunks(lambda x, a: model.policy(x).log_prob(a), obs, action)
         batch = Batch(obs, action, advantage, target, old_log_prob, value)
 
         history = []
         for epoch in range(args.update_epochs):
             if epoch > 0 and args.recompute_advantages:
-                _, new_advantage, new_target = self.estimate(steps, obs, next_obs)
+                _, new_advantage, new_target = self.estimate(steps, obs)
                 batch = batch._replace(advantage=new_advantage, target=new_target)
             history += [self.gradient_step(minibatch) for minibatch in minibatches(batch, args.num_minibatches)]
             if args.target_kl is not None and history[-1]["losses/approx_kl"] > args.target_kl:
@@ -430,15 +434,24 @@ class Agent:
             model.obs_normaliser.update(obs)
         return report(self, history, value, target)
 
-    def estimate(self, steps: Transition, obs: Tensor, next_obs: Tensor) -> list[Tensor]:
-        """The value, advantage and critic's target of each sample, from one batched pass of the critic."""
-        values = in_chunks(self.model.value, torch.cat([obs, next_obs]))
-        value, next_value = values.cpu().numpy().reshape(2, *steps.reward.shape)
+    def estimate(self, steps: Transition, obs: Tensor) -> list[Tensor]:
+        """The value, advantage and critic's target of each sample."""
+        value, next_value = self.values(steps, obs)
         advantage = compute_gae(steps, value, next_value, self.args.gamma, self.args.gae_lambda)
         target = value + advantage
         if self.args.norm_adv:
             advantage = standardise(advantage)
         return self.samples(value, advantage, target)
+
+    def values(self, steps: Transition, obs: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """The critic's values of `steps.obs` and `steps.next_obs`, (T, N), from one batched pass."""
+        following = [*range(1, len(steps.obs)), 0]  # most successors are the following row's obs, and share its value
+        unseen = (steps.next_obs != steps.obs[following]).reshape(*steps.reward.shape, -1).any(-1)
+        values = in_chunks(self.model.value, torch.cat([obs, self.tensor(steps.next_obs[unseen])])).cpu().numpy()
+        value = values[: len(obs)].reshape(unseen.shape)
+        next_value = value[following]
+        next_value[unseen] = values[len(obs) :]
+        return value, next_value
 
     def scale_rewards(self, steps: Transition) -> Transition:
         """Divide rewards by the size of the discounted return, so that one learning rate suits any env."""
@@ -547,27 +560,22 @@ def train(
 
 
 class Rollout:
-    """Preallocated (T, N, ...) arrays, shaped by the first transition. They double if they fill up."""
+    """The transitions since the last update. Stacking them at the end is faster than copying each into place."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.size = capacity, 0
-        self.arrays: list[np.ndarray] = []
+    def __init__(self) -> None:
+        self.steps: list[Transition] = []
+        self.num_envs = 0
 
     def add(self, step: Transition) -> None:
-        if not self.arrays:
-            self.arrays = [np.empty((self.capacity, len(step.obs), *x.shape[1:]), x.dtype) for x in step]
-        if self.size == len(self.arrays[0]):
-            self.arrays = [np.concatenate([array, array]) for array in self.arrays]
-        if len(step.obs) != self.arrays[0].shape[1]:
-            raise UserError(f"Got a batch of {len(step.obs)}, but this agent drives {self.arrays[0].shape[1]} envs.")
-        for array, x in zip(self.arrays, step, strict=True):
-            array[self.size] = x
-        self.size += 1
+        self.num_envs = self.num_envs or len(step.obs)
+        if len(step.obs) != self.num_envs:
+            raise UserError(f"Got a batch of {len(step.obs)}, but this agent drives {self.num_envs} envs.")
+        self.steps.append(step)
 
     def take(self) -> Transition:
-        """All that was added since the last call, as views that the next `add` overwrites."""
-        size, self.size = self.size, 0
-        return Transition(*(array[:size] for array in self.arrays))
+        """All that was added since the last call, as (T, N, ...) arrays."""
+        steps, self.steps = self.steps, []
+        return Transition(*map(np.array, zip(*steps, strict=True)))
 
 
 class Adam:
@@ -582,7 +590,7 @@ class Adam:
             p.data = p.data.contiguous()  # the fused kernel reads each tensor as a flat array
         self.params: list[Tensor] = [*sorted(trained, key=lambda p: p in apart)]
         split = sum(p not in apart for p in trained)
-        self.args, self.groups = args, [slice(0, split), slice(split, None)]
+        self.args, self.groups = args, [slice(0, split), slice(split, None)] if apart else [slice(None)]
         self.rates = [trained[0].new_zeros(()) for _ in self.groups]  # tensors, or annealing would recompile
         self.state = {key: [torch.zeros_like(p) for p in self.params] for key in ("exp_avgs", "exp_avg_sqs")}
         self.state["state_steps"] = [p.new_zeros(()) for p in self.params]
@@ -595,14 +603,14 @@ class Adam:
         if self.args.critic_learning_rate is not None:
             proportion = rate / self.args.learning_rate if self.args.learning_rate else 1
             critic_rate = self.args.critic_learning_rate * proportion
-        self.rates[0].fill_(rate)
-        self.rates[1].fill_(critic_rate)
+        for tensor, value in zip(self.rates, (rate, critic_rate), strict=False):
+            tensor.fill_(value)
 
     def step(self, loss: Tensor) -> Tensor:
         """Descend the loss, and return the norm of its gradient before clipping."""
         grads = torch.autograd.grad(loss, self.params, materialize_grads=True)
         with torch.no_grad():
-            norm = torch.cat([grad.flatten() for grad in grads]).norm()
+            norm = torch.linalg.vector_norm(torch.cat([grad.flatten() for grad in grads]))
             excess = (norm / (self.args.max_grad_norm or math.inf)).clamp(min=1)
             clipped = [grad.contiguous() for grad in torch._foreach_div(list(grads), excess)]
             kernel: dict[str, Any] = {"fused": not torch.compiler.is_compiling(), "capturable": norm.is_cuda}
@@ -651,9 +659,9 @@ def report(agent: Agent, history: list[dict[str, Tensor]], value: Tensor, target
     table = torch.stack([x for step in history for x in step.values()]).cpu().numpy().reshape(len(history), -1)
     means = finite(table, "loss or gradient", agent.global_step).mean(0).tolist()
     metrics = dict(zip(history[0], means, strict=True)) | agent.model.head.metrics()
-    error, spread = torch.stack([target - value, target]).cpu().numpy().var(1, dtype=float)
+    error, spread = torch.stack([target - value, target]).cpu().double().var(1, correction=0).tolist()
     if spread > 0:
-        metrics["losses/explained_variance"] = float(1 - error / spread)
+        metrics["losses/explained_variance"] = 1 - error / spread
     return metrics | {"charts/learning_rate": agent.learning_rate}
 
 
@@ -1024,8 +1032,11 @@ BOOKKEEPING = """seed run_dir run_id versions cuda device compile async_envs tor
 
 
 def say(message: str) -> None:
-    tqdm.write(message)  # keeps clear of the progress bar
-    sys.stdout.flush()
+    try:
+        tqdm.write(message)  # keeps clear of the progress bar
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise UserError("The program reading this one's output has closed the pipe. Send it to a file.") from None
 
 
 def start_wandb(args: Args, config: dict[str, Any], name: str) -> Any:
@@ -1326,7 +1337,7 @@ def flag(name: str) -> str:
 
 
 def finite(x: Any, source: str, step: int) -> Any:
-    if not np.isfinite(x).all():
+    if np.count_nonzero(~np.isfinite(x)):  # faster than .all()
         fix = "Try a lower --learning-rate." if source.startswith(("loss", "weight")) else "Check the env."
         raise UserError(f"NaN or infinite {source} at step {step}. {fix} The last checkpoint, if any, is intact.")
     return x

@@ -75,6 +75,33 @@ def test_only_real_transitions_are_stored(bootstrapping):
     assert ended == [(step, 3, 3) for step in (6, 6, 12, 12, 18, 18, 24, 24)]
 
 
+@pytest.mark.parametrize("length", [1, 2, 9])
+def test_each_successor_gets_its_own_value(bootstrapping, length):
+    """Whether or not it is the next observation, and whether or not an episode's end says so."""
+    rng = np.random.default_rng(length)
+    agent = make_agent(bootstrapping, gamma=0.5, gae_lambda=0, num_minibatches=1, **RAW)
+    batches, expected, obs = spy_on_batches(agent), {}, rng.normal(size=(3, 1)).astype(np.float32)
+    for _ in range(length):
+        agent.act(obs)
+        reward, successor, elsewhere = rng.normal(size=(3, 3, 1)).astype(np.float32)
+        agent.observe(reward, successor, [False] * 3, rng.random(3) < 0.3)
+        expected |= {x.item(): r.item() + 0.5 * agent.value(y) for x, r, y in zip(obs, reward, successor, strict=True)}
+        obs = np.where(rng.random((3, 1)) < 0.6, successor, elsewhere)
+    agent.update()
+    assert targets_by_time(batches[0]) == approx(expected, abs=1e-5)
+
+
+def test_a_caller_may_reuse_its_arrays(script):
+    agent = make_agent(script, gamma=0, num_minibatches=1, **RAW)
+    batches, obs, reward, ended = spy_on_batches(agent), np.zeros((1, 1), np.float32), np.zeros(1), np.ones(1, bool)
+    for t in range(4):
+        obs[:], reward[:] = t, 10 * t
+        agent.act(obs)
+        agent.observe(reward, obs, ended, ~ended)
+    agent.update()
+    assert targets_by_time(batches[0]) == approx({0: 0, 1: 10, 2: 20, 3: 30})
+
+
 def test_an_env_may_reuse_its_array(script):
     for reuse in (False, True):
         script.train(small(script, run_dir=str(reuse)), count(script, 3, ending="truncated", reuse=reuse))
@@ -115,7 +142,8 @@ def test_the_update_sees_the_policy_that_acted(ppo):
     torch.nn.init.normal_(agent.model.actor[-1].weight)
     batches = spy_on_batches(agent)
     play(ppo, agent, count(ppo, 50))
-    obs, action = (torch.tensor(x).flatten(0, 1) for x in agent.rollout.arrays[:2])
+    obs = torch.tensor(np.concatenate([step.obs for step in agent.rollout.steps]))
+    action = torch.tensor(np.concatenate([step.action for step in agent.rollout.steps]))
     assert ppo is not ppo_continuous or action.abs().max() > 1  # the raw sample, not the clipped one
     acted = agent.model.policy(obs).log_prob(action).tolist()
     agent.update()

@@ -231,6 +231,16 @@ def test_a_full_disk_keeps_the_earlier_checkpoint(script, monkeypatch):
     assert script.load("run").global_step == 64 and not Path("run/checkpoint.tmp").exists()
 
 
+def test_a_closed_pipe_is_not_blamed_on_the_disk(script, monkeypatch):
+    def closed(*_):
+        raise BrokenPipeError(32, "Broken pipe")
+
+    with pytest.raises(ValueError, match="closed the pipe"):
+        script.train(
+            small(script, eval_episodes=0), on_iteration=lambda *_: monkeypatch.setattr("tqdm.tqdm.write", closed)
+        )
+
+
 def test_runs_started_in_the_same_second_get_their_own_directories(script, monkeypatch):
     monkeypatch.setattr("time.strftime", lambda *_: "now")
     for _ in range(2):

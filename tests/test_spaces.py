@@ -80,7 +80,8 @@ def test_images_get_a_cnn_and_stay_bytes(script, shape, encoded):
     args = small(script, total_timesteps=4, num_steps=2)
     agent = script.train(args, lambda: Cue(space, cues, actions_for(script), [0, 1]))
     assert isinstance(agent.model.trunk[0], script.CNN)
-    assert (agent.rollout.arrays[0].dtype, agent.rollout.arrays[0].shape[2:]) == (np.uint8, encoded)
+    agent.act(cues[:1] * 2)
+    assert (agent.awaiting[0].dtype, agent.awaiting[0].shape[1:]) == (np.uint8, encoded)
 
 
 def test_channels_last_is_transposed_not_reshaped(script):
