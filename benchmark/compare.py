@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from .jobs import slug
-from .runs import Group, archive, find_runs, group_runs
+from .runs import Group, archive, find_runs, group_runs, merge_versions
 from .tables import Row, as_markdown, as_text, escape, write_csv
 
 try:
@@ -81,9 +81,10 @@ def leading_labels(groups: list[Group], scores: Scores, notes: list[str]) -> lis
     return labels[: len(plots.LINES)]
 
 
-def compare(folders: list[Path], out: Path, archive_dir: Path | None) -> None:
+def compare(folders: list[Path], out: Path, archive_dir: Path | None, merge: bool = False) -> None:
     notes: list[str] = []
-    groups = group_runs(find_runs(folders, notes), notes)
+    runs = find_runs(folders, notes)
+    groups = group_runs(merge_versions(runs, notes) if merge else runs, notes)
     if not groups:
         raise ValueError(" ".join(["found no run to compare.", *notes]))
     for group in groups:
@@ -132,9 +133,10 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--archive", type=Path, metavar="DIR", help="also copy just enough to redraw them, a few kB a run"
     )
+    parser.add_argument("--merge-versions", action="store_true", help="ignore edits to a script between its runs")
     args = parser.parse_args(argv)
     try:
-        compare(args.folders, args.out, args.archive)
+        compare(args.folders, args.out, args.archive, args.merge_versions)
     except (ValueError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ class Run:
     config: dict[str, Any]
     summary: dict[str, Any]  # empty if the run is unfinished
     curve: np.ndarray  # rows of steps, seconds and training return
+    version: str  # of its script
 
     @property
     def is_scored(self) -> bool:
@@ -31,12 +32,6 @@ class Run:
     @property
     def name(self) -> str:
         return str(self.config.get("exp_name"))
-
-    @property
-    def version(self) -> str:
-        """The script's hash; both hashes, if it was edited between the run's start and a resume."""
-        first = self.config.get("script_hash", "")
-        return "+".join(dict.fromkeys([first, self.summary.get("script_hash", first)]))
 
     @property
     def setting(self) -> dict[str, str]:
@@ -112,7 +107,9 @@ def read_run(path: Path, notes: list[str]) -> Run | None:
         notes.append(f"{path} is left out: it has a newer format. Update plainpg.")
         return None
     summary = read_object(path / "summary.json", notes) if (path / "summary.json").exists() else {}
-    run = Run(path, config, summary, read_curve(path / "metrics.jsonl", notes))
+    first = config.get("script_hash", "")
+    version = "+".join(dict.fromkeys([first, summary.get("script_hash", first)]))  # two, if edited before a resume
+    run = Run(path, config, summary, read_curve(path / "metrics.jsonl", notes), version)
     if (path / "episodes.csv").exists() and ends_mid_line(path / "episodes.csv"):
         notes.append(f"{path / 'episodes.csv'} is cut mid-line.")
     if not run.is_scored:
@@ -132,6 +129,13 @@ def find_runs(folders: list[Path], notes: list[str]) -> list[Run]:
             notes.append(f"{folder} holds no runs.")
         found |= {path.resolve(): path for path in sorted(paths)}
     return [run for path in found.values() if (run := read_run(path, notes))]
+
+
+def merge_versions(runs: list[Run], notes: list[str]) -> list[Run]:
+    for name in sorted({run.name for run in runs}):
+        if (count := len({run.version for run in runs if run.name == name})) > 1:
+            notes.append(f"{name}: {count} versions of the script are treated as one.")
+    return [replace(run, version="") for run in runs]
 
 
 def label_runs(runs: list[Run]) -> list[str]:

@@ -99,11 +99,15 @@ def test_curves_average_seeds_over_the_span_that_all_cover():
     assert plots.mean_curve(group, column=1)[0][-1] == 10
 
 
-def test_two_versions_of_a_script_never_merge():
+def test_two_versions_of_a_script_merge_only_on_request():
     write_run(1), write_run(2, script_hash="b" * 64)
     edited = write_run(3) / "summary.json"
     edited.write_text(json.dumps(read_json(edited) | {"script_hash": "b" * 64}))
     assert [row["label"] for row in table()] == ["ppo@aaaaaaaa", "ppo@aaaaaaaa+bbbbbbbb", "ppo@bbbbbbbb"]
+    write_run(9, gamma=0.5)
+    merged = [(row["label"], row["mean"]) for row in table("results", "--merge-versions")]
+    assert [(label, float(mean)) for label, mean in merged] == [("ppo gamma=0.5", 9), ("ppo gamma=0.9", 2)]
+    assert "3 versions of the script are treated as one" in Path("out/results.md").read_text()
 
 
 def test_every_flawed_run_is_reported(capsys):
