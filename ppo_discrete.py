@@ -419,6 +419,8 @@ class Agent:
         """Sample an action for each of N envs. The critic is not needed yet, so only the actor runs."""
         obs = self.encode(obs, self.global_step)
         allowed = self.model.head.allowed(masks, len(obs))
+        if self.rollout.steps and allowed.ndim != self.rollout.steps[0].allowed.ndim:
+            raise UserError("Give `masks` at every step between two updates, or at none.")
         with torch.inference_mode():
             policy = self.model.policy(self.tensor(obs))
             action = (policy if masks is None else policy.only(self.tensor(allowed))).sample().cpu().numpy()

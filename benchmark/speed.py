@@ -119,12 +119,14 @@ def solve(name: str, args: argparse.Namespace) -> Iterator[Row]:
 
 
 def scaling(name: str, args: argparse.Namespace) -> Iterator[Row]:
-    """A batch of 2,048 steps from more and more envs. Asynchronous memory is left out: it is in many processes."""
-    for envs in (1, 4, 16, 64, 256):
-        settings = CHEETAH | budget(16_384, args) | {"num_envs": envs, "num_steps": 2048 // envs}
+    """A batch of 2,048 steps from more and more envs, then from a slow env. Asynchronous runs leave out memory,
+    because it is in many processes.
+    """
+    for env_id, envs in [*(("HalfCheetah-v5", envs) for envs in (1, 4, 16, 64, 256)), ("Humanoid-v5", 16)]:
+        settings = budget(16_384, args) | {"env_id": env_id, "num_envs": envs, "num_steps": 2048 // envs}
         result = measure("ours", "ppo_continuous", settings)
-        row: Row = {"envs": envs, "steps/s": round(result["steps/s"]), "peak MiB": round(result["peak MiB"])}
         apart = measure("ours", "ppo_continuous", settings | {"async_envs": True}) if envs <= 16 else None
+        row: Row = {"env": env_id, "envs": envs} | {key: round(result[key]) for key in ("steps/s", "peak MiB")}
         yield row | {"steps/s, async": apart and round(apart["steps/s"])}
 
 

@@ -214,3 +214,13 @@ def test_an_env_from_the_working_directory_with_a_slash_in_its_id(script):
     python(alone, *flags(script, env_id="my_envs:me/Maze-v0", run_dir=None), env={"PYTHONPATH": ""})
     (run,) = Path("runs").iterdir()
     assert run.name.startswith("my_envs-me-Maze-v0__my_copy__1__") and (run / "summary.json").exists()
+
+
+@pytest.mark.parametrize("first, second", [(None, [[1, 0]]), ([[1, 0]], None)])
+def test_masks_at_only_some_steps_are_refused_and_lose_nothing(first, second):
+    agent = ppo_discrete.Agent(Box(0, 1, (1,)), Discrete(2), small(ppo_discrete))
+    agent.act([[0.5]], first)
+    agent.observe([1], [[0.5]], [False], [False])
+    with pytest.raises(ValueError, match="at every step"):
+        agent.act([[0.5]], second)
+    assert "losses/policy_loss" in agent.update()
