@@ -65,13 +65,13 @@ ALGORITHM = "pg_a2c"  # a script opens only the checkpoints that carry its ALGOR
 class Args:
     # Algorithm
     total_timesteps: int = 500_000  # env steps to train for, summed over the envs
-    learning_rate: float = 1e-3  # Adam's step size
+    learning_rate: float = 1.5e-3  # Adam's step size
     critic_learning_rate: float | None = None  # the critic's own step size, if it should differ
     anneal_lr: bool = True  # lower the step sizes linearly to zero
-    num_envs: int = 16  # envs stepped side by side
-    num_steps: int = 8  # steps of each env in a rollout
-    gamma: float = 0.99  # discount factor
-    gae_lambda: float = 0.95  # 0 gives one-step advantages, 1 gives n-step returns minus the value
+    num_envs: int = 8  # envs stepped side by side
+    num_steps: int = 32  # steps of each env in a rollout
+    gamma: float = 0.995  # discount factor
+    gae_lambda: float = 1.0  # 0 gives one-step advantages, 1 gives n-step returns minus the value
     norm_adv: bool = True  # standardise advantages across the batch
     ent_coef: float = 0.0  # weight of the entropy bonus
     vf_coef: float = 0.5  # weight of the value loss
