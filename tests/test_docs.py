@@ -8,6 +8,7 @@ import pytest
 from helpers import ROOT, flags, python, read_json, weights
 
 import ppo_discrete
+from benchmark import runs, stats
 
 
 def blocks(page, language):
@@ -50,3 +51,20 @@ def test_links_lead_somewhere():
             assert target.exists(), f"{page.name} links to {path}"
             if anchor:
                 assert anchor in re.findall(r"#-(.*)", target.read_text().lower().replace(" ", "-"))
+
+
+def rounded(x):
+    return f"{x:,.0f}" if abs(x) >= 200 else f"{x:.1f}"
+
+
+@pytest.mark.parametrize("folder", ["mujoco", "small", "ablation"])
+def test_the_results_page_shows_every_kept_run(folder):
+    page, kept = (ROOT / "docs/results.md").read_text(), runs.find_runs([ROOT / "benchmark/results" / folder], [])
+    groups = runs.group_runs(runs.merge_versions(kept, []), [])
+    assert sum(len(group.results()) for group in groups) == len(kept) > 0
+    for group in groups:
+        group.runs.sort(key=lambda run: run.config["seed"])
+        mean, low, high = map(rounded, stats.mean(group.results()))
+        each = ", ".join(f"{x:.0f}" for x in group.results())
+        training, minutes = group.results("train_return").mean(), group.results("train_seconds").mean() / 60
+        assert f"| {mean} ({low} to {high}) | {each} | {rounded(training)} | {minutes:.1f} |" in page
