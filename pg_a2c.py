@@ -123,6 +123,9 @@ class Args:
         check_range(self, ["num_steps"], 1)
         check_range(self, ["init_log_std"], -20, 20)
         if not (self.resume or self.evaluate):  # a saved run brings its own batch size
+            if self.num_steps == Args.num_steps and 8 <= self.total_timesteps // self.num_envs < self.num_steps:
+                self.num_steps = int(self.total_timesteps // self.num_envs)
+                say(f"--total-timesteps is too small for the default rollout, so --num-steps is {self.num_steps}.")
             batch = f"one batch, which is --num-envs x --num-steps = {self.batch_size:,}"
             require(self.total_timesteps >= self.batch_size, f"--total-timesteps must be at least {batch}.")
 
