@@ -436,22 +436,12 @@ class Agent:
 
     def estimate(self, steps: Transition, obs: Tensor) -> list[Tensor]:
         """The value, advantage and critic's target of each sample."""
-        value, next_value = self.values(steps, obs)
+        value, next_value = critic_values(self, steps, obs)
         advantage = compute_gae(steps, value, next_value, self.args.gamma, self.args.gae_lambda)
         target = value + advantage
         if self.args.norm_adv:
             advantage = standardise(advantage)
         return self.samples(value, advantage, target)
-
-    def values(self, steps: Transition, obs: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """The critic's values of `steps.obs` and `steps.next_obs`, (T, N), from one batched pass."""
-        following = [*range(1, len(steps.obs)), 0]  # most successors are the following row's obs, and share its value
-        unseen = (steps.next_obs != steps.obs[following]).reshape(*steps.reward.shape, -1).any(-1)
-        values = in_chunks(self.model.value, torch.cat([obs, self.tensor(steps.next_obs[unseen])])).cpu().numpy()
-        value = values[: len(obs)].reshape(unseen.shape)
-        next_value = value[following]
-        next_value[unseen] = values[len(obs) :]
-        return value, next_value
 
     def scale_rewards(self, steps: Transition) -> Transition:
         """Divide rewards by the size of the discounted return, so that one learning rate suits any env."""
@@ -652,6 +642,17 @@ def in_chunks(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     if len(inputs[0]) <= 512:
         return function(*inputs)
     return torch.cat(list(map(function, *(x.split(512) for x in inputs))))
+
+
+def critic_values(agent: Agent, steps: Transition, obs: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """The values of `steps.obs` and `steps.next_obs`, (T, N), from one batched pass."""
+    following = [*range(1, len(steps.obs)), 0]  # most successors are the following row's obs, and share its value
+    unseen = (steps.next_obs != steps.obs[following]).reshape(*steps.reward.shape, -1).any(-1)
+    values = in_chunks(agent.model.value, torch.cat([obs, agent.tensor(steps.next_obs[unseen])])).cpu().numpy()
+    value = values[: len(obs)].reshape(unseen.shape)
+    next_value = value[following]
+    next_value[unseen] = values[len(obs) :]
+    return value, next_value
 
 
 def report(agent: Agent, history: list[dict[str, Tensor]], value: Tensor, target: Tensor) -> dict[str, float]:
