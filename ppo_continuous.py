@@ -73,7 +73,7 @@ class Args:
     gamma: float = 0.99  # discount factor
     gae_lambda: float = 0.95  # 0 gives one-step advantages, 1 gives n-step returns minus the value
     num_minibatches: int = 8  # gradient steps in an epoch
-    update_epochs: int = 10  # passes over each rollout
+    update_epochs: int = 6  # passes over each rollout
     recompute_advantages: bool = True  # estimate advantages again, with the newer critic, before each epoch
     clip_coef: float = 0.2  # how far the probability ratio may move from 1 and still gain
     clip_vloss: bool = False  # likewise limit how far the value moves
@@ -88,7 +88,7 @@ class Args:
     critic_layers: tuple[int, ...] = (64, 64)  # widths of the critic's hidden layers
     shared_layers: tuple[int, ...] = ()  # widths of hidden layers that feed both
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"  # follows each hidden layer
-    init_log_std: float = -0.5  # the Gaussian's first log std, where the action bounds are -1 and 1
+    init_log_std: float = -0.7  # the Gaussian's first log std, where the action bounds are -1 and 1
 
     # Environment
     env_id: str = "HalfCheetah-v5"  # a Gymnasium id; module:Id imports your module first
