@@ -44,7 +44,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 
-ALGORITHM = "pg_reinforce"  # only its own checkpoints carry this name
+ALGORITHM = "pg_reinforce"  # marks its checkpoints
 
 # ---- Arguments ----
 
@@ -69,7 +69,8 @@ class Args:
     critic_layers: tuple[int, ...] = (64, 64)  # widths of the critic's hidden layers
     shared_layers: tuple[int, ...] = ()  # widths of hidden layers that feed both
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"  # follows each hidden layer
-    critic_norm: bool = False  # in the critic, layer normalisation and ReLU follow instead
+    critic_norm: bool = False  # apply LayerNorm in the critic's hidden layers
+    norm_activation: Literal["tanh", "relu"] = "relu"  # follows LayerNorm instead
     init_log_std: float = -0.7  # the Gaussian's first log std, where the action bounds are -1 and 1
     action_limit: float = 1e5  # action bounds of this size or more stand for none
 
@@ -280,7 +281,7 @@ class Agent:
         return nn.utils.clip_grad_norm_(own, limit)
 
     def report(self, history: list[dict[str, Tensor]], value: Array, target: Array) -> dict[str, float]:
-        """The losses leave the device only now, so that no gradient step had to wait for them."""
+        """The losses leave the device only now, so that no gradient step waits."""
         names = np.array([name for parts in history for name in parts])
         numbers = torch.stack([x for parts in history for x in parts.values()]).cpu().numpy()
         finite(numbers, "loss or gradient", self.global_step)
@@ -290,7 +291,7 @@ class Agent:
         return metrics | self.model.head.metrics() | {"charts/learning_rate": self.learning_rate}
 
     def act(self, obs: Rows) -> Array:
-        """Sample an action for each of N envs. The critic is not needed yet, so only the actor runs."""
+        """Sample an action for each of N envs. Only the actor need run."""
         step = Batch(obs=self.encode(obs, self.global_step))
         step.first = self.starting if len(self.starting) == len(step.obs) else np.ones(len(step.obs), bool)
         with torch.inference_mode():
@@ -438,7 +439,7 @@ class ActorCritic(nn.Module):
         # The small gain makes the first policy nearly the same in every state.
         actor_output = layer_init(nn.Linear(actor[-1], self.head.num_inputs), gain=0.01)
         self.actor = nn.Sequential(*mlp(actor, args.activation), actor_output)
-        critic_hidden = mlp(critic, args.activation, args.critic_norm)
+        critic_hidden = mlp(critic, args.activation, args.critic_norm, args.norm_activation)
         self.critic = nn.Sequential(*critic_hidden, layer_init(nn.Linear(critic[-1], 1), gain=1))
 
     def features(self, obs: Tensor) -> Tensor:
@@ -457,12 +458,12 @@ class ActorCritic(nn.Module):
         return self.head(self.actor(features)), self.critic(features).flatten()
 
 
-def mlp(widths: list[int], activation: str, norm: bool = False) -> list[nn.Module]:
+def mlp(widths: list[int], activation: str, norm: bool = False, after_norm: str = "relu") -> list[nn.Module]:
     """Hidden layers from widths[0] inputs to widths[-1] features."""
     layers = []
     for inputs, outputs in pairwise(widths):
         layers.append(layer_init(nn.Linear(inputs, outputs)))
-        layers += [nn.LayerNorm(outputs), nn.ReLU()] if norm else [ACTIVATIONS[activation]()]
+        layers += [nn.LayerNorm(outputs), ACTIVATIONS[after_norm]()] if norm else [ACTIVATIONS[activation]()]
     return layers
 
 
@@ -502,7 +503,7 @@ class Normaliser(nn.Module):
 
 @dataclass
 class Categorical:
-    """Independent choices. torch.distributions does the same, but too slowly for the step loop."""
+    """Independent choices. torch.distributions is too slow for the step loop."""
 
     logits: Tensor  # (B, A, K)
 
@@ -544,7 +545,7 @@ class CategoricalHead(nn.Module):
 
 @dataclass
 class Gaussian:
-    """Independent normal distributions. torch.distributions does the same, but too slowly for the step loop."""
+    """Independent normal distributions. torch.distributions is too slow for the step loop."""
 
     mean: Tensor  # (B, A)
     log_std: Tensor  # (A,), or any shape that broadcasts with the mean

@@ -43,7 +43,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 
-ALGORITHM = "ppo_discrete"  # only its own checkpoints carry this name
+ALGORITHM = "ppo_discrete"  # marks its checkpoints
 
 # ---- Arguments ----
 
@@ -75,7 +75,8 @@ class Args:
     critic_layers: tuple[int, ...] = (64, 64)  # widths of the critic's hidden layers
     shared_layers: tuple[int, ...] = ()  # widths of hidden layers that feed both
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"  # follows each hidden layer
-    critic_norm: bool = True  # in the critic, layer normalisation and ReLU follow instead
+    critic_norm: bool = True  # apply LayerNorm in the critic's hidden layers
+    norm_activation: Literal["tanh", "relu"] = "relu"  # follows LayerNorm instead
 
     # Environment
     env_id: str = "CartPole-v1"  # a Gymnasium id; module:Id imports your module first
@@ -233,7 +234,7 @@ class Agent:
     UNSAVED = ("observation_space", "action_space", "args", "device", "encode", "run_dir", "rollout", "awaiting")
 
     def update(self) -> dict[str, float]:
-        """Learn from all that was observed since the last update."""
+        """Learn from the steps since the last update."""
         if not any(step.live.any() for step in self.rollout):
             return {}
         steps, self.rollout = stack(self.rollout), []
@@ -264,7 +265,7 @@ class Agent:
         return steps.reward / self.model.return_normaliser.rms().item()
 
     def estimate(self, steps: Batch, value: Array) -> None:
-        """Set each step's `advantage`, and the `target` that the critic should have predicted."""
+        """Set each step's `advantage`, and the critic's `target`."""
         next_value = self.next_values(steps, value, self.model.value)
         advantage = compute_gae(steps, value, next_value, self.args.gamma, self.args.gae_lambda)
         steps.target = value + advantage
@@ -322,7 +323,7 @@ class Agent:
         return nn.utils.clip_grad_norm_(own, limit)
 
     def report(self, history: list[dict[str, Tensor]], value: Array, target: Array) -> dict[str, float]:
-        """The losses leave the device only now, so that no gradient step had to wait for them."""
+        """The losses leave the device only now, so that no gradient step waits."""
         names = np.array([name for parts in history for name in parts])
         numbers = torch.stack([x for parts in history for x in parts.values()]).cpu().numpy()
         finite(numbers, "loss or gradient", self.global_step)
@@ -332,7 +333,7 @@ class Agent:
         return metrics | self.model.head.metrics() | {"charts/learning_rate": self.learning_rate}
 
     def act(self, obs: Rows, masks: Extra = None) -> Array:
-        """Sample an action for each of N envs. The critic is not needed yet, so only the actor runs."""
+        """Sample an action for each of N envs. Only the actor need run."""
         mixed = self.rollout and hasattr(self.rollout[0], "allowed") == (masks is None)
         require(not mixed, "Give `masks` at every step of a rollout, or at none.")
         step = self.new_step(obs, masks)
@@ -490,7 +491,7 @@ class ActorCritic(nn.Module):
         # The small gain makes the first policy nearly the same in every state.
         actor_output = layer_init(nn.Linear(actor[-1], self.head.num_inputs), gain=0.01)
         self.actor = nn.Sequential(*mlp(actor, args.activation), actor_output)
-        critic_hidden = mlp(critic, args.activation, args.critic_norm)
+        critic_hidden = mlp(critic, args.activation, args.critic_norm, args.norm_activation)
         self.critic = nn.Sequential(*critic_hidden, layer_init(nn.Linear(critic[-1], 1), gain=1))
 
     def features(self, obs: Tensor) -> Tensor:
@@ -509,12 +510,12 @@ class ActorCritic(nn.Module):
         return self.head(self.actor(features)), self.critic(features).flatten()
 
 
-def mlp(widths: list[int], activation: str, norm: bool = False) -> list[nn.Module]:
+def mlp(widths: list[int], activation: str, norm: bool = False, after_norm: str = "relu") -> list[nn.Module]:
     """Hidden layers from widths[0] inputs to widths[-1] features."""
     layers = []
     for inputs, outputs in pairwise(widths):
         layers.append(layer_init(nn.Linear(inputs, outputs)))
-        layers += [nn.LayerNorm(outputs), nn.ReLU()] if norm else [ACTIVATIONS[activation]()]
+        layers += [nn.LayerNorm(outputs), ACTIVATIONS[after_norm]()] if norm else [ACTIVATIONS[activation]()]
     return layers
 
 
@@ -554,7 +555,7 @@ class Normaliser(nn.Module):
 
 @dataclass
 class Categorical:
-    """Independent choices. torch.distributions does the same, but too slowly for the step loop."""
+    """Independent choices. torch.distributions is too slow for the step loop."""
 
     logits: Tensor  # (B, A, K)
 

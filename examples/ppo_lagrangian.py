@@ -6,6 +6,7 @@ Ray et al. (2019), https://cdn.openai.com/safexp-short.pdf
 The multiplier's proportional term is from Stooke et al. (2020), https://arxiv.org/abs/2007.03964
 
     python -m examples.ppo_lagrangian --env-id HalfCheetah-v5 --cost-limit 25 --log-info cost \
+        --gamma 0.99 --gae-lambda 0.95 --init-log-std -0.8 --norm-activation relu \
         --env-wrappers 'examples.ppo_lagrangian:SpeedLimit(3.2096)'
 """
 

@@ -12,7 +12,7 @@ A loaded agent remembers from one `predict` to the next: pass `first=True` at th
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import cast
+from typing import Literal, cast
 
 import gymnasium as gym
 import numpy as np
@@ -40,6 +40,7 @@ class Args(ppo.Args):
     init_log_std: float = -0.5  # the Gaussian's first log std, where the action bounds are -1 and 1
     actor_layers: tuple[int, ...] = (64,)  # widths of the actor's hidden layers
     critic_layers: tuple[int, ...] = (64,)  # widths of the critic's hidden layers
+    norm_activation: Literal["tanh", "relu"] = "relu"  # follows LayerNorm in the critic
     memory_size: int = 64  # width of the LSTM, which feeds both
     sequence_length: int = 16  # the most steps that a gradient flows back through
 

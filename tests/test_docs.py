@@ -144,3 +144,4 @@ def test_the_flags_for_cleanrls_settings(command):
     _, name, *argv = command.split()
     args = {"ppo_discrete.py": ppo_discrete, "ppo_continuous.py": ppo_continuous}[name].parse_args(argv)
     assert args.clip_vloss and args.batch_size // args.num_minibatches == (128 if "discrete" in name else 64)
+    assert (args.gamma, args.gae_lambda, args.critic_layers, args.critic_norm) == (0.99, 0.95, (64, 64), False)

@@ -14,9 +14,8 @@ FREE_TO_CHANGE = "resume evaluate cuda device compile async_envs num_workers".sp
 FREE_TO_EVALUATE = """render capture_video eval_episodes eval_deterministic seed max_episode_steps native_envs env_id
     env_kwargs env_wrappers log_info""".split()
 # Saved weights mean nothing without these.
-MODEL_ARGS = (
-    "actor_layers critic_layers shared_layers activation critic_norm obs_encoding norm_obs action_limit".split()
-)
+MODEL_ARGS = """actor_layers critic_layers shared_layers activation critic_norm norm_activation obs_encoding norm_obs
+    action_limit""".split()
 
 
 def changed_fields(args: Args) -> list[str]:

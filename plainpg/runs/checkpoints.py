@@ -19,6 +19,8 @@ Config = dict[str, object]
 # What runs of format 1 did, before there were flags for it.
 FORMAT_1_ARGS = {"critic_norm": False, "obs_encoding": "legacy"}
 FORMAT_1_BOX_ARGS = {"action_limit": 1e18}
+# What any run did that does not say. Today's default may be another, and the saved weights would fit it silently.
+UNSAID_ARGS = {"norm_activation": "relu"}
 
 
 class Checkpoint(TypedDict):
@@ -68,8 +70,10 @@ def read_file(run: Path) -> dict:
 def read_checkpoint(script: Script, run: Path) -> Checkpoint:
     saved = read_file(run)
     require(saved["algorithm"] == script.ALGORITHM, f"{run} was written by {saved['algorithm']}.py. Open it with that.")
+    own = script.Args.__dataclass_fields__  # a copy of an earlier script lacks the later flags
+    saved["args"] = {name: value for name, value in UNSAID_ARGS.items() if name in own} | saved["args"]
     if saved.get("added_args", []) is None:
-        saved["added_args"] = [name for name in saved["args"] if name not in script.Args.__dataclass_fields__]
+        saved["added_args"] = [name for name in saved["args"] if name not in own]
     return cast(Checkpoint, from_format_1(saved) if saved["format_version"] == 1 else saved)
 
 

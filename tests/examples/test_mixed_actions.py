@@ -54,7 +54,8 @@ def test_the_log_probability_and_the_entropy_are_torchs():
 
 @pytest.mark.slow
 def test_every_part_is_learnt_and_exported():
-    agent = train(ppo_mixed_actions, Drive, total_timesteps=3200, num_envs=32, num_steps=2, learning_rate=3e-3)
+    options = {"total_timesteps": 3200, "num_envs": 32, "num_steps": 2, "learning_rate": 3e-3, "init_log_std": -0.8}
+    agent = train(ppo_mixed_actions, Drive, **options)
     assert read_json("run/summary.json")["eval_return"] > -0.3
     export.main(["run", "policy.pt2"])
     actions = torch.export.load("policy.pt2").module()(torch.tensor([[-1.0], [1], [1]]))

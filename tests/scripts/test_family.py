@@ -110,6 +110,7 @@ def gradient(agent, batch):
 
 def test_ppos_first_full_batch_gradient_is_a2cs(ppo):
     shared = {"learning_rate": 0, "ent_coef": 0.1, "gamma": 0.9, "gae_lambda": 0.8, "norm_obs": False}
+    shared |= {"norm_activation": "tanh"}
     found = []
     for script in (pg_a2c, ppo):
         agent = make_agent(script, actions_for(ppo), **shared, norm_adv=True, num_minibatches=1, init_log_std=0)

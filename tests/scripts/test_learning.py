@@ -296,3 +296,11 @@ def test_reinforce_counts_every_simulator_step():
     agent = pg_reinforce.train(small(pg_reinforce, num_envs=3, eval_episodes=0), env_fn)  # 2 + 5 + 8 steps a round
     assert agent.global_step == sum(env.steps_taken for env in envs) == sum(length for *_, length in episodes())
     assert np.unique([length for *_, length in episodes()], return_counts=True)[1].tolist() == [9, 9, 9]
+
+
+@pytest.mark.slow
+def test_the_defaults_climb_out_of_the_valley_where_standing_still_is_cheapest():
+    """Only the goal pays, so a return above 0 has reached it."""
+    options = {"env_id": "MountainCarContinuous-v0", "total_timesteps": 50_000, "anneal_lr": False, "eval_episodes": 2}
+    ppo_continuous.train(ppo_continuous.Args(run_dir="run", **options))
+    assert read_json("run/summary.json")["eval_return"] > 80

@@ -229,6 +229,15 @@ def test_networks_have_the_asked_shape_and_gains(script):
     assert isinstance(model.actor[1], torch.nn.ReLU)
 
 
+@pytest.mark.parametrize("name, expected", [("tanh", 2 * math.tanh(1) - math.tanh(1)), ("relu", 2)])
+def test_the_critics_layer_normalisation_has_its_own_activation(script, name, expected):
+    options = {"critic_layers": (2,), "critic_norm": True, "norm_activation": name, "activation": "elu"}
+    model = make_agent(script, **options, **RAW).model
+    model.critic[0].weight.data, model.critic[-1].weight.data = tensor([[7.0], [3.0]]), tensor([[2.0, 1.0]])
+    assert model.value(tensor([[1.0]])).item() == approx(expected, rel=1e-4)  # 7 and 3 are normalised to 1 and -1
+    assert isinstance(model.actor[1], torch.nn.ELU)
+
+
 def test_an_input_that_has_never_varied_is_not_magnified_and_is_scaled_once_it_does(script):
     normaliser = script.Normaliser((2,))
     normaliser.update(tensor([[0, 0.3]] * 7))

@@ -25,6 +25,15 @@ def test_a_released_run_opens_acts_as_it_did_and_resumes(script, version):
     assert episodes()[: len(before)] == before and read_json("run/summary.json")["global_step"] >= 128
 
 
+def test_a_run_that_starts_from_a_released_one_keeps_its_critic():
+    folder = ROOT / "tests/fixtures/format-2/ppo_continuous"
+    expected, env_id = read_json(folder / "expected.json"), read_json(folder / "config.json")["env_id"]
+    frozen = {"learning_rate": 0, "total_timesteps": 8, "num_envs": 2, "num_steps": 4, "num_minibatches": 1}
+    agent = ppo_continuous.train(ppo_continuous.Args(env_id=env_id, init_from=str(folder), eval_episodes=0, **frozen))
+    obs = torch.tensor([expected["obs"]])
+    assert torch.equal(agent.model.critic(obs), ppo_continuous.load(folder).model.critic(obs))
+
+
 def test_format_1_resumes_as_its_own_script_resumed_it(script):
     """The expected weights were written by the release that wrote the fixture, so Adam's state and rate came over."""
     shutil.copytree(ROOT / "tests/fixtures/format-1" / script.__name__, "run")
