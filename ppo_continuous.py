@@ -78,7 +78,7 @@ class Args:
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"  # follows each hidden layer
     critic_norm: bool = True  # apply LayerNorm in the critic's hidden layers
     norm_activation: Literal["tanh", "relu"] = "tanh"  # follows LayerNorm instead
-    init_log_std: float = -0.5  # the Gaussian's first log std, where the action bounds are -1 and 1
+    init_log_std: float = -0.7  # the Gaussian's first log std, where the action bounds are -1 and 1
     action_limit: float = 1e5  # action bounds of this size or more stand for none
 
     # Environment

@@ -39,7 +39,7 @@ def test_the_critic_learns_alone_first():
     warm("box", warmup_updates=2, total_timesteps=128)
     assert [row["losses/approx_kl"] > 1e-9 for row in metrics()] == [False, False, True, True]
     assert metrics()[1]["losses/value_loss"] < metrics()[0]["losses/value_loss"]
-    assert metrics()[1]["charts/policy_std"] == approx(np.exp(-0.5)) and read_json("run/summary.json")["warnings"] == []
+    assert metrics()[1]["charts/policy_std"] == approx(np.exp(-0.7)) and read_json("run/summary.json")["warnings"] == []
 
 
 @pytest.mark.slow
