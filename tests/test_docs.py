@@ -132,11 +132,13 @@ def test_the_pages_show_every_kept_run_and_no_row_mixes_versions_of_a_script():
         assert sum(len(group.runs) for group in groups) == len(path.read_text().splitlines())
 
 
-def test_no_published_run_that_learns_gave_a_warning():
+def test_no_published_run_that_learns_gave_a_false_warning():
     groups = [group for path in (ROOT / "benchmark/results").glob("*.jsonl") for group in publish.read_suite(path.stem)]
     learners = [group for group in groups if group.label not in ("ppo_rnd bonus_coef=0", "random policy")]
-    checked = [run.summary["warnings"] for group in learners for run in group.runs if "warnings" in run.summary]
-    assert checked and not any(checked)
+    given = {(x.env_id, text) for x in learners for run in x.runs for text in run.summary.get("warnings", [])}
+    # Taxi's is true: the suite leaves its mask unused, as SB3's PPO cannot take one.
+    unused = "The env offers an action mask that is not used, so illegal actions are taken. Give --action-masks."
+    assert given == {("Taxi-v4", unused)}
 
 
 @pytest.mark.parametrize("command", blocks("algorithms.md", "sh")[0].replace("\\\n", "").splitlines())
