@@ -76,7 +76,7 @@ class Args:
     shared_layers: tuple[int, ...] = ()  # widths of hidden layers that feed both
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"  # follows each hidden layer
     critic_norm: bool = True  # apply LayerNorm in the critic's hidden layers
-    norm_activation: Literal["tanh", "relu"] = "relu"  # follows LayerNorm instead
+    norm_activation: Literal["tanh", "relu"] = "relu"  # follows each LayerNorm
 
     # Environment
     env_id: str = "CartPole-v1"  # a Gymnasium id; module:Id imports your module first
@@ -312,7 +312,7 @@ class Agent:
         return self.model.value(batch.obs) if type(self).forward is Agent.forward else self.forward(batch)[1]
 
     def clip_gradients(self) -> Tensor:
-        """Clip each added network's gradient apart from the model's, so that neither shrinks the other."""
+        """Clip each added network's gradient apart from the model's, so neither shrinks the other."""
         limit, (first, *others) = self.args.max_grad_norm or math.inf, self.optimizer.param_groups
         own = list(first["params"])
         for group in others:
@@ -372,7 +372,7 @@ class Agent:
         self.store(step, infos)
 
     def store(self, step: Batch, infos: Extra) -> None:
-        """Any array that is set on `step`, such as `read_info(infos, "cost")`, reaches the loss under its name."""
+        """Any array set on `step`, such as `read_info(infos, "cost")`, reaches the loss under its name."""
         self.rollout.append(step)
 
     @torch.inference_mode()
@@ -389,7 +389,7 @@ class Agent:
 
     @torch.inference_mode()
     def value(self, obs: object) -> float:
-        """The discounted return that the critic expects, in the env's reward units."""
+        """The discounted return the critic expects, in the env's reward units."""
         value = self.model.value(self.tensor(self.encode([obs], self.global_step)))
         return (value * self.model.return_normaliser.rms()).item()
 
@@ -413,7 +413,7 @@ class Agent:
         return module
 
     def groups(self) -> list[dict]:
-        """The model's parameters with their learning rates, as any optimiser takes them."""
+        """The model's parameters and their rates, as any optimiser takes them."""
         trained = [p for p in self.model.parameters() if p.requires_grad]
         apart = set() if self.args.critic_learning_rate is None else set(self.model.critic.parameters())
         others = {"params": [p for p in trained if p not in apart], "lr": self.args.learning_rate}
@@ -488,7 +488,7 @@ class ActorCritic(nn.Module):
 
     def make_outputs(self, inputs: int, args: Args) -> None:
         actor, critic = [inputs, *args.actor_layers], [inputs, *args.critic_layers]
-        # The small gain makes the first policy nearly the same in every state.
+        # The small gain makes the first policy alike in all states.
         actor_output = layer_init(nn.Linear(actor[-1], self.head.num_inputs), gain=0.01)
         self.actor = nn.Sequential(*mlp(actor, args.activation), actor_output)
         critic_hidden = mlp(critic, args.activation, args.critic_norm, args.norm_activation)
@@ -527,7 +527,7 @@ def layer_init(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.M
 
 
 class Normaliser(nn.Module):
-    """Standardises by the mean and std of all that `update` has seen, which are saved with the weights."""
+    """Standardises by the mean and std of all that `update` has seen. Both are saved with the weights."""
 
     def __init__(self, shape: tuple[int, ...], double: bool = False) -> None:
         super().__init__()
@@ -640,7 +640,7 @@ def standardise(x: Array, live: Array) -> Array:
 
 
 def derive_seed(seed: int, purpose: str) -> int:
-    """An independent seed for each purpose. With seed + i, runs 1 and 2 would share all but one of their envs."""
+    """An independent seed for each purpose. With seed + i, runs 1 and 2 would share most of their envs."""
     return int(np.random.SeedSequence(seed, spawn_key=tuple(purpose.encode())).generate_state(1)[0])
 
 
@@ -657,7 +657,7 @@ def require(condition: object, message: str) -> None:
 
 
 # ---- Running alone ----
-# Plain versions of what the algorithm needs. NOT used where plainpg is installed: see the end of the file.
+# Plain versions of what the algorithm needs. NOT used where plainpg is installed: see the file's end.
 
 
 class UserError(ValueError):
@@ -830,7 +830,7 @@ def load(
     config = json.loads(saved["config"]) | {"device": device}
     for name, function in {"model_fn": model_fn, "agent_fn": agent_fn}.items():
         require(function or name not in config, f"This run needs its {name}.")
-    args = Args()
+    args = Args(norm_activation="relu")  # for runs older than that flag
     vars(args).update(config)
     given = unpack_space(*saved["spaces"][0]), unpack_space(*saved["spaces"][1]), args
     with torch.random.fork_rng():
@@ -892,7 +892,7 @@ def main(argv: list[str] | None = None, args_type: type[Args] = Args, **train_ke
 with suppress(ImportError):
     from plainpg.script import stand_ins
 
-    globals().update(stand_ins(globals(), checksum="f63e938e"))
+    globals().update(stand_ins(globals(), checksum="bfa240cd"))
 
 if __name__ == "__main__":
     main()

@@ -137,6 +137,12 @@ def import_copy(name, text):
     return module
 
 
+def without_package(script):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "plainpg.script", None)
+        return import_copy(f"lone_{script.__name__}", Path(script.__file__).read_text())
+
+
 def edited(script, old, new):
     source = Path(script.__file__).read_text()
     assert old in source, old

@@ -2,7 +2,6 @@
 
 import csv
 import shutil
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +10,17 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
-from helpers import actions_for, count, import_copy, metrics, python, read_json, settings, small, wandb_records
+from helpers import (
+    actions_for,
+    count,
+    metrics,
+    python,
+    read_json,
+    settings,
+    small,
+    wandb_records,
+    without_package,
+)
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy_envs import OBSERVATIONS, Cue
@@ -24,12 +33,6 @@ NO_PACKAGE = (
 )
 SPACES = {name: x for name, x in OBSERVATIONS.items() if "pixels" not in name}
 SPACES["table"] = Box(-np.inf, np.inf, (9, 9, 3)), [np.zeros((9, 9, 3), np.float32), np.ones((9, 9, 3), np.float32)]
-
-
-def without_package(script):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "plainpg.script", None)
-        return import_copy(f"lone_{script.__name__}", Path(script.__file__).read_text())
 
 
 @pytest.fixture

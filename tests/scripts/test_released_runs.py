@@ -9,6 +9,7 @@ from helpers import (
     episodes,
     read_json,
     weights,
+    without_package,
 )
 from pytest import approx
 
@@ -53,8 +54,8 @@ def test_format_1_keeps_its_reading_of_images_and_bounds():
 
 def test_a_run_of_a_lone_script_opens_acts_as_it_did_and_goes_on():
     shutil.copytree(ROOT / "tests/fixtures/format-2/alone", "run")
-    expected, agent = read_json("run/expected.json"), ppo_continuous.load("run")
-    assert (agent.value(expected["obs"]), *agent.predict(expected["obs"])) == approx(
-        (expected["value"], *expected["action"]), rel=1e-4
-    )
+    expected = read_json("run/expected.json")
+    for agent in (ppo_continuous.load("run"), without_package(ppo_continuous).load("run")):
+        found = agent.value(expected["obs"]), *agent.predict(expected["obs"])
+        assert found == approx((expected["value"], *expected["action"]), rel=1e-4)
     assert ppo_continuous.train(ppo_continuous.Args(resume="run", total_timesteps=96)).global_step == 96
