@@ -1,8 +1,11 @@
-"""What test_devices.py runs on the simulated device: python device_checks.py SCRIPT, or `planted`."""
+"""What test_devices.py runs on a second device: python device_checks.py DEVICE CHECKS.
+
+DEVICE is `cuda`, or `gpu` for the simulated one. CHECKS is a script's name, `examples` or `planted`.
+"""
 
 import importlib
 import sys
-from contextlib import chdir, suppress
+from contextlib import chdir, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -13,13 +16,21 @@ import pytest
 import torch
 from example_helpers import tiny
 from gymnasium import spaces
-from helpers import actions_for, episodes, read_json, small, stop_at, weights
-from simulated_device import Mode, backend
+from helpers import actions_for, episodes, read_json, settings, small, stop_at, weights, without_package
 from toy_envs import OBSERVATIONS, Cue, Torchy
+
+DEVICE, WANTED = sys.argv[1:]
+if SIMULATED := DEVICE == "gpu":
+    from simulated_device import Mode, backend
 
 
 def on_device(script, **changes):
-    return small(script, **{"device": "gpu", "total_timesteps": 64, "critic_learning_rate": 0.01} | changes)
+    return small(script, **{"device": DEVICE, "total_timesteps": 64, "critic_learning_rate": 0.01} | changes)
+
+
+def in_new_folder(name):
+    Path(name).mkdir()
+    return chdir(name)
 
 
 def check_spaces(script):
@@ -29,10 +40,10 @@ def check_spaces(script):
     for i, case in enumerate(cases):
         args = on_device(script, total_timesteps=4, num_steps=2, run_dir=f"space-{i}", eval_episodes=1)
         agent = script.train(args, lambda case=case: Cue(*case, [0, 1]))
-        assert {p.device.type for p in agent.model.state_dict().values()} == {"gpu"}
+        assert {p.device.type for p in agent.model.state_dict().values()} == {DEVICE}
         assert agent.value(case[1][0]) == pytest.approx(script.load(args.run_dir).value(case[1][0]), abs=1e-5)
     args = on_device(script, run_dir="torch", max_episode_steps=None)
-    script.train(args, lambda: Torchy(4, actions_for(script), device="gpu"))
+    script.train(args, lambda: Torchy(4, actions_for(script), device=DEVICE))
     if script.__name__ == "ppo_discrete":
         script.train(on_device(script, run_dir="masks", env_id="Taxi-v4", action_masks=True, max_episode_steps=3))
 
@@ -44,12 +55,43 @@ def check_resume(script, **functions):
     with suppress(SystemExit):
         script.train(make(eval_every=1, eval_deterministic=False, **short), on_iteration=stop_at(1), **functions)
     assert not Path("run/summary.json").exists()
-    script.train(type(make())(resume="run", device="gpu"), **functions)
+    script.train(type(make())(resume="run", device=DEVICE), **functions)
     assert weights("run") == weights("unbroken") and episodes("run") == episodes("unbroken")
 
 
+def check_a_cnn_resumes(script):
+    with in_new_folder("cnn"):
+        check_resume(script, env_fn=partial(Cue, *OBSERVATIONS["pixels"], actions_for(script), [0, 1]))
+
+
+def check_an_update_matches_the_cpus(script):
+    """Each device shuffles in its own way, which with one minibatch changes only rounding."""
+    rng, options = np.random.default_rng(0), {"num_minibatches": 1, "update_epochs": 4, "learning_rate": 0.01}
+    given = spaces.Box(-9, 9, (3,)), actions_for(script)
+    on_cpu, other = (script.Agent(*given, on_device(script, device=x, **options)) for x in ("cpu", DEVICE))
+    for _ in range(3):
+        obs = rng.normal(2, 3, (17, 2, 3)).astype(np.float32)
+        for t in range(16):
+            on_cpu.act(obs[t])
+            other.act(obs[t])
+            other.awaiting.action = on_cpu.awaiting.action
+            outcome = rng.normal(size=2), obs[t + 1], [t in (5, 15), False], [False, t in (9, 15)]
+            on_cpu.observe(*outcome)
+            other.observe(*outcome)
+        assert other.update() == pytest.approx(on_cpu.update(), rel=1e-3, abs=1e-5)
+    torch.testing.assert_close(other.model.cpu().state_dict(), on_cpu.model.state_dict(), atol=1e-4, rtol=1e-3)
+
+
+def check_a_copy_alone_learns_the_same(script):
+    with in_new_folder("alone"):
+        lone = without_package(script)
+        ours, theirs = (x.train(x.Args(**settings(script, device=DEVICE, run_dir=x.__name__))) for x in (script, lone))
+        for model in (theirs.model.cpu(), lone.load(theirs.run_dir).model):
+            torch.testing.assert_close(model.state_dict(), ours.model.cpu().state_dict(), atol=0, rtol=0)
+
+
 def check_crossing(script):
-    for first, second in (("gpu", "cpu"), ("cpu", "gpu")):
+    for first, second in ((DEVICE, "cpu"), ("cpu", DEVICE)):
         with suppress(SystemExit):
             script.train(on_device(script, device=first, run_dir=first, max_episode_steps=10), on_iteration=stop_at(1))
         assert script.train(script.Args(resume=first, device=second)).device.type == second
@@ -95,15 +137,14 @@ def check_load_leaves_the_stream_alone(script):
 def check_the_device_is_kept(script):
     with suppress(SystemExit):
         script.train(on_device(script, run_dir="kept", max_episode_steps=10), on_iteration=stop_at(1))
-    assert script.train(script.Args(resume="kept")).device.type == read_json("kept/config.json")["device"] == "gpu"
+    assert script.train(script.Args(resume="kept")).device.type == read_json("kept/config.json")["device"] == DEVICE
 
 
 def check_examples():
     for name in ("ppo_recurrent", "ppo_rnd", "ppo_lagrangian", "ppo_mixed_actions", "ppo_privileged", "ppo_warm_start"):
-        Path(name).mkdir()
-        with chdir(name):
+        with in_new_folder(name):
             example = importlib.import_module(f"examples.{name}")
-            make = partial(lambda example, **x: example.Args(**tiny(example, device="gpu", **x)), example)
+            make = partial(lambda example, **x: example.Args(**tiny(example, device=DEVICE, **x)), example)
             check_resume(example.ppo, make=make, agent_fn=example.Agent)
 
 
@@ -130,18 +171,19 @@ def check_planted():
         (script.Batch, "_sent", property(lambda self: {}, lambda self, x: None), check_copies),
     ]
     for i, (owner, name, wrong, check) in enumerate(planted):
-        Path(str(i)).mkdir()
-        with chdir(str(i)), patch.object(owner, name, wrong), pytest.raises((AssertionError, RuntimeError, TypeError)):
+        caught = pytest.raises((AssertionError, RuntimeError, TypeError))
+        with in_new_folder(str(i)), patch.object(owner, name, wrong), caught:
             check(script)
 
 
-CHECKS = [check_waits, check_copies, check_spaces, check_resume, check_crossing]
-CHECKS += [check_load_leaves_the_stream_alone, check_the_device_is_kept]
+CHECKS = [check_waits, check_copies] if SIMULATED else []  # only that device counts them
+CHECKS += [check_an_update_matches_the_cpus, check_spaces, check_resume, check_a_cnn_resumes, check_crossing]
+CHECKS += [check_a_copy_alone_learns_the_same, check_load_leaves_the_stream_alone, check_the_device_is_kept]
 
 if __name__ == "__main__":
-    with Mode():
-        if sys.argv[1] in ("planted", "examples"):
-            globals()[f"check_{sys.argv[1]}"]()
+    with Mode() if SIMULATED else nullcontext():
+        if WANTED in ("planted", "examples"):
+            globals()[f"check_{WANTED}"]()
         else:
             for check in CHECKS:
-                check(importlib.import_module(sys.argv[1]))
+                check(importlib.import_module(WANTED))

@@ -30,7 +30,14 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @pytest.mark.slow
 @pytest.mark.parametrize("checks", [*NAMES, "examples", "planted"])
 def test_on_a_simulated_device(checks):
-    assert python(ROOT / "tests/device_checks.py", checks).returncode == 0
+    assert python(ROOT / "tests/device_checks.py", "gpu", checks).returncode == 0
+
+
+@pytest.mark.slow
+@needs_gpu
+@pytest.mark.parametrize("checks", [*NAMES, "examples"])
+def test_on_a_gpu(checks):
+    assert python(ROOT / "tests/device_checks.py", "cuda", checks).returncode == 0
 
 
 @pytest.mark.slow
