@@ -135,7 +135,9 @@ def test_the_pages_show_every_kept_run_and_no_row_mixes_versions_of_a_script():
 def test_no_published_run_that_learns_gave_a_false_warning():
     groups = [group for path in (ROOT / "benchmark/results").glob("*.jsonl") for group in publish.read_suite(path.stem)]
     learners = [group for group in groups if group.label not in ("ppo_rnd bonus_coef=0", "random policy")]
-    given = {(x.env_id, text) for x in learners for run in x.runs for text in run.summary.get("warnings", [])}
+    summaries = [(x.env_id, run.summary) for x in learners for run in x.runs]
+    learnt = [(env_id, x) for env_id, x in summaries if (env_id, x["train_return"]) != ("Acrobot-v1", -500)]  # no goal
+    given = {(env_id, text) for env_id, x in learnt for text in x.get("warnings", [])}
     # Taxi's is true: the suite leaves its mask unused, as SB3's PPO cannot take one.
     unused = "The env offers an action mask that is not used, so illegal actions are taken. Give --action-masks."
     assert given == {("Taxi-v4", unused)}
