@@ -15,7 +15,7 @@ from ..envs.observations import Encoder
 from ..envs.spaces import unpack_space
 from ..errors import UserError, require
 from ..protocols import Agent, Args, Script
-from .checkpoints import Checkpoint, read_checkpoint, saved_args
+from .checkpoints import Checkpoint, read_checkpoint, restore_format_1_adam, saved_args
 from .config import changed_functions, describe_functions
 from .format import digest
 from .functions import Functions
@@ -57,10 +57,7 @@ def restore_agent(script: Script, saved: Checkpoint, args: Args, functions: Func
     agent = make_agent(script, saved_spaces(saved), args, functions)
     load_state(agent, saved["agent"])
     if saved["format_version"] == 1:
-        moments = zip(*saved["optimizer"].values(), strict=True)
-        state = {i: {"exp_avg": mean, "exp_avg_sq": square, "step": n} for i, (mean, square, n) in enumerate(moments)}
-        agent.anneal(1 - saved["learning_rate"] / args.learning_rate if args.learning_rate else 0)
-        agent.optimizer.load_state_dict(agent.optimizer.state_dict() | {"state": state})
+        restore_format_1_adam(agent, saved)
     return agent
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..errors import UserError, require
-from ..protocols import Args, Script
+from ..protocols import Agent, Args, Script
 from .format import FORMAT_VERSION, digest
 from .packing import pack
 
@@ -95,6 +95,14 @@ def from_format_1(old: dict) -> dict:
         "agent": agent,
         "rng": (*host_streams, {"cuda": cuda[0]} if cuda else {}),
     }
+
+
+def restore_format_1_adam(agent: Agent, saved: Checkpoint) -> None:
+    """Its moments and its annealed rate go into torch's Adam."""
+    moments, first_rate = zip(*saved["optimizer"].values(), strict=True), agent.args.learning_rate
+    state = {i: {"exp_avg": mean, "exp_avg_sq": square, "step": n} for i, (mean, square, n) in enumerate(moments)}
+    agent.anneal(1 - saved["learning_rate"] / first_rate if first_rate else 0)
+    agent.optimizer.load_state_dict(agent.optimizer.state_dict() | {"state": state})
 
 
 def from_lone_script(saved: dict) -> dict:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import flags, python, read_json
+from helpers import ROOT, flags, python, read_json
 from pytest import approx
 from scipy.stats import t as student
 
@@ -280,3 +280,12 @@ def test_the_user_may_pool_our_runs_and_is_told_what_differs(capsys):
     write_run(1, gamma=0.5), write_run(3, script_hash="b" * 64)
     (row,) = table("results", "--group", "runs", "mine")
     assert (row["label"], row["mean"]) == ("mine", "2.0") and "though they differ in gamma" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["mujoco", "mujoco.jsonl", "small", "small.jsonl"])
+def test_the_paths_of_released_commands_lead_to_the_suite(name):
+    notes, results = [], ROOT / "benchmark/results"
+    found = find.find_runs([results / name], notes)
+    assert len(found) == len((results / "suite.jsonl").read_text().splitlines()) and "suite.jsonl" in notes[0]
+    with pytest.raises(ValueError, match=f"{name} does not exist"):
+        find.find_runs([Path("sweeps", name)], [])
