@@ -94,7 +94,8 @@ def will_compile(args: Args) -> bool:
 
 
 @cache
-def compiled(function: Callable, whole: bool) -> Callable:
+def compiled(function: Callable, *, whole: bool) -> Callable:
+    """With `whole`, code that does not trace as one graph raises an error. Otherwise it is split into several."""
     torch._dynamo.config.trace_autograd_ops = True
     return torch.compile(function, fullgraph=whole)
 
@@ -114,10 +115,10 @@ def compilable(gradient_step: GradientStep) -> GradientStep:
         if agent not in untraceable and is_traceable(agent.optimizer):
             try:
                 with replaced(agent, "optimizer", TracedAdam(agent.optimizer)):
-                    return compiled(gradient_step, True)(agent, batch)
+                    return compiled(gradient_step, whole=True)(agent, batch)
             except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit):
                 untraceable.add(agent)  # tracing failed, so nothing has run
-        loss = vars(agent).get("loss") or partial(compiled(type(agent).loss, False), agent)
+        loss = vars(agent).get("loss") or partial(compiled(type(agent).loss, whole=False), agent)
         with replaced(agent, "loss", loss):
             return gradient_step(agent, batch)
 
