@@ -62,6 +62,21 @@ def make_sb3(settings: dict) -> "BaseAlgorithm":
     return sb3.PPO(policy, envs, **options)
 
 
+def make_tuned(settings: dict) -> "BaseAlgorithm":
+    """PPO as the Zoo's train.py makes it."""
+    import stable_baselines3 as sb3
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    from benchmark.speed.zoo import tuned
+
+    zoo = tuned(settings["env_id"])
+    envs = make_vec_env(lambda: gym.make(settings["env_id"]), zoo.num_envs, settings["seed"])
+    if zoo.normalise:
+        envs = VecNormalize(envs, gamma=zoo.options.get("gamma", 0.99))
+    return sb3.PPO("MlpPolicy", envs, seed=settings["seed"], device=settings["device"], **zoo.options)
+
+
 def evaluate(model: "BaseAlgorithm", settings: dict) -> float:
     env, normaliser, total = gym.make(settings["env_id"]), model.get_vec_normalize_env(), 0.0
     for episode in range(settings["eval_episodes"]):
@@ -75,7 +90,8 @@ def evaluate(model: "BaseAlgorithm", settings: dict) -> float:
 
 def stable_baselines(settings: dict) -> dict:
     torch.distributions.Distribution.set_default_validate_args(settings.get("validate", True))  # changes no number
-    model, episodes = make_sb3(settings), list[tuple]()
+    model = make_tuned(settings) if settings.get("zoo") else make_sb3(settings)
+    episodes: list[tuple] = []
 
     def note(names: dict, _: dict) -> bool:
         ended = [info["episode"] for info in names["infos"] if "episode" in info]
