@@ -1,8 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "gymnasium[mujoco]>=1.4,<2", "numpy>=2", "tensorboard>=2.21", "torch>=2.11", "tqdm>=4.66", "tyro>=1",
-#     "wandb>=0.22",
+#   "gymnasium[mujoco]>=1.4,<2", "numpy>=2", "tensorboard>=2.21", "torch>=2.11", "tqdm>=4.66", "tyro>=1", "wandb>=0.32"
 # ]
 # ///
 """REINFORCE, the Monte Carlo policy gradient, for Discrete and Box actions.
@@ -21,34 +20,41 @@ import json
 import math
 import os
 import random
+import re
+import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from hashlib import sha256
 from itertools import pairwise
 from pathlib import Path
-from statistics import fmean
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Literal
 
 import gymnasium as gym
 import numpy as np
 import torch
 import tyro
-from gymnasium import Space, spaces
-from numpy import ndarray as Array
+from gymnasium import Space, spaces, wrappers
+from gymnasium.vector import SyncVectorEnv
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 
+try:
+    import plainpg  # Optional. It adds to this file, at the calls that name it, and replaces none of it.
+except ModuleNotFoundError as missing:
+    if missing.name != "plainpg":
+        raise
+    plainpg = None  # type: ignore[assignment]
+
+UserError = plainpg.UserError if plainpg else type("UserError", (ValueError,), {})  # a fault that the user can mend
 ALGORITHM = "pg_reinforce"  # marks its checkpoints
 
 # ---- Arguments ----
-
-
 @dataclass
 class Args:
     # Algorithm
@@ -80,11 +86,12 @@ class Args:
     env_wrappers: tuple[str, ...] = ()  # each like 'module:Name(size=4)', innermost first
     max_episode_steps: int | None = None  # a time limit to replace the env's own
     native_envs: bool = False  # use the env's own vector implementation
-    async_envs: bool = False  # step the envs in other processes
-    num_workers: int | None = None  # how many; by default one for each env
-    obs_encoding: Literal["auto", "flat", "image", "legacy"] = "auto"  # legacy is format 1's guess
+    async_envs: bool = False  # share the envs with other processes
+    num_workers: int | None = None  # how many; by default one for each spare core
+    obs_encoding: Literal["auto", "flat", "image"] = "auto"  # whether to read a Box as an image
     norm_obs: bool = True  # standardise observations, other than large images
     norm_reward: bool = True  # scale returns to a size of 1; logs keep the env's units
+    action_masks: bool = True  # if the env offers a mask of discrete actions, take only those that it allows
 
     # Run
     exp_name: str = Path(__file__).stem  # names the run
@@ -92,7 +99,7 @@ class Args:
     torch_deterministic: bool = True  # use cuDNN's repeatable kernels
     cuda: bool = False  # use the GPU, if any; small networks are faster on the CPU
     device: str | None = None  # use exactly this device, such as cuda:1
-    compile: bool = False  # compile the gradient step; needs a C++ compiler
+    compile: bool = False  # compile the loss; needs a C++ compiler
     run_dir: str | None = None  # by default a new folder in runs/
     save_model: bool = True  # write checkpoints
     checkpoint_every: int = 100_000  # env steps between checkpoints; 0: at the end
@@ -100,93 +107,97 @@ class Args:
     eval_every: int = 100_000  # env steps between evaluations; 0: at the end
     eval_episodes: int = 10  # episodes in an evaluation
     eval_deterministic: bool = True  # evaluate the most likely actions, not samples
+    eval_envs: dict = field(default_factory=dict)  # also evaluate with these env kwargs: {"heavy": {"g": 15}}
     capture_video: bool = False  # film an episode at each evaluation
     track: bool = False  # also log to Weights & Biases
     wandb_project_name: str = field(default_factory=lambda: os.getenv("WANDB_PROJECT", "plainpg"))  # its project
     wandb_entity: str | None = None  # the W&B user or team
     wandb_group: str | None = None  # by default one for each setting
     log_info: tuple[str, ...] = ()  # info keys to sum over each episode
-
-    # Saved runs
     resume: str | None = None  # continue this run; --total-timesteps extends it
     init_from: str | None = None  # start from this run's weights
     evaluate: str | None = None  # score this run, or its best.pt
     render: bool = False  # with --evaluate, show the episodes
 
     def __post_init__(self) -> None:
-        check_args(self)
+        self.typed: list[str] = []  # the fields that the command line named
+        if plainpg:
+            plainpg.check_args(self)
 
     @property
     def total_steps(self) -> int:
         """The budget. The last episodes are played to their ends, so a run goes a little past it."""
         return int(self.total_timesteps)
 
-
-def make_env(args: Args) -> gym.Env | gym.vector.VectorEnv:
-    """Wrappers of your own go here."""
+def make_env(args: Args, training: bool = True) -> gym.Env | gym.vector.VectorEnv:
+    """Wrappers of your own go here. `training` is False for evaluation and video."""
     if args.native_envs:
         return gym.make_vec(args.env_id, args.num_envs, "vector_entry_point", **args.env_kwargs)
     return gym.make(args.env_id, args.max_episode_steps, **args.env_kwargs)
 
-
 # ---- The algorithm ----
-
-Rows = Sequence | Array | dict  # an entry for each env, in a list or a vector env's batch
-Flags = Rows | bool
+Rows = Sequence | np.ndarray | Tensor | dict | bool  # an entry for each env, in a list or a vector env's batch
 Extra = Rows | None
-
+Metrics = dict[str, float]
+Function = Callable | None
 
 def train(
     args: Args,
-    env_fn: Callable | None = None,
+    env_fn: Function = None,
     model_fn: Callable[..., "ActorCritic"] | None = None,
-    on_iteration: Callable[["Agent", dict[str, float]], object] | None = None,
+    on_iteration: Callable[["Agent", Metrics], object] | None = None,
     agent_fn: Callable[..., "Agent"] | None = None,
-    eval_env_fn: Callable | None = None,
+    eval_env_fn: Callable | dict[str, Callable] | None = None,
 ) -> "Agent":
     """Train an agent. The functions replace the env, the networks or the agent."""
-    with Run(args, on_iteration, env_fn=env_fn, model_fn=model_fn, agent_fn=agent_fn, eval_env_fn=eval_env_fn) as run:
-        agent, args = run.agent, run.args  # a resumed run brings its own
+    functions = dict(env_fn=env_fn, model_fn=model_fn, agent_fn=agent_fn, eval_env_fn=eval_env_fn)
+    with plainpg.guarded(args) if plainpg else ExitStack() as cleanup:
+        args, saved = settle_args(args, functions)  # a resumed run brings its own
+        cleanup.enter_context(own_streams(derive_seed(args.seed, "globals"), torch.device("cpu")))
+        envs = cleanup.enter_context(closing(make_envs(env_fn, args)))
+        agent = make_agent(args, functions, saved, envs)
+        run = Run(agent, functions | {"on_iteration": on_iteration}, saved if args.resume else {}, cleanup)
         while agent.global_step < args.total_steps:
             if args.anneal_lr:
                 agent.anneal(agent.global_step / args.total_steps)
-            collect(agent, run.envs)
-            metrics = agent.update()
-            run.record(metrics)  # logs, evaluates and saves, when due
+            collect(agent, envs)
+            run.record(agent.update())  # logs, evaluates and saves, when due
+        run.finish()
     return agent
-
 
 def collect(agent: "Agent", envs: "Envs") -> None:
     """Play one episode in each env. Those that finish early wait: a second episode would favour short ones."""
-    playing = np.ones(agent.args.num_envs, bool)
+    playing = torch.ones(agent.args.num_envs, dtype=torch.bool)
     while playing.any():
-        actions = agent.act(envs.obs)
+        actions = agent.act(envs.obs, envs.masks())
         reward, next_obs, terminated, truncated, live, infos = envs.step(actions, playing)
         agent.observe(reward, next_obs, terminated, truncated, live, infos)
-        playing &= ~np.logical_or(terminated, truncated)
-
+        playing &= ~(as_tensor(terminated) | as_tensor(truncated)).cpu()
 
 class Batch(SimpleNamespace):
-    """Named arrays that share their first axes: a `step` is (N, ...), `steps` are (T, N, ...), a `batch` (B, ...)."""
-
-    __slots__ = ("_sent",)  # for Agent.samples
+    """Named tensors that share their first axes: a `step` is (N, ...), `steps` are (T, N, ...), a `batch` (B, ...)."""
 
     def __getitem__(self, index: object) -> "Batch":
-        return Batch(**{name: x[index] for name, x in vars(self).items()})
+        return self.map(lambda x: x[index])
 
+    def map(self, function: Callable) -> "Batch":
+        return Batch(**{name: function(x) for name, x in vars(self).items()})
 
-def compute_returns(steps: Batch, gamma: float) -> Array:
+def compute_returns(steps: Batch, gamma: float) -> Tensor:
     """The discounted reward from each step to the end of its episode, (T, N).
 
     A Monte Carlo return holds only rewards that were seen, so a time limit ends it just as termination does:
     REINFORCE maximises the return within the limit, and gives no credit for what would have come after.
     """
-    returns = steps.reward.copy()
     decay = gamma * ~steps.done
-    for t in reversed(range(len(returns) - 1)):
-        returns[t] += decay[t] * returns[t + 1]
-    return returns
+    return running_sums(steps.reward.flip(0), decay.flip(0)).flip(0)
 
+def running_sums(x: Tensor, decay: Tensor, start: Tensor | None = None) -> Tensor:
+    """sums[t] = x[t] + decay[t] * sums[t - 1]"""
+    sums = [torch.zeros_like(x[0]) if start is None else start]
+    for x_t, decay_t in zip(x, decay, strict=True):
+        sums.append(x_t.addcmul(decay_t, sums[-1]))
+    return torch.stack(sums[1:])
 
 def compute_loss(policy: "Policy", value: Tensor, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss to minimise, and its parts for the logs."""
@@ -201,163 +212,166 @@ def compute_loss(policy: "Policy", value: Tensor, batch: Batch, args: Args) -> t
     if args.ent_coef:
         loss = loss - args.ent_coef * entropy
 
-    parts = {"losses/policy_loss": policy_loss, "losses/value_loss": value_loss, "losses/entropy": entropy}
-    return loss, parts
-
+    return loss, {"losses/policy_loss": policy_loss, "losses/value_loss": value_loss, "losses/entropy": entropy}
 
 class Agent:
     """Call `act` and `observe` in turn, and `update` now and then. Whatever you set on it is saved with it."""
 
-    rollout: list[Batch]  # the steps since the last update
-    awaiting: Batch | None  # what `act` did, until `observe` learns the outcome
-    starting: Array  # which envs' next observation begins an episode
-    global_step: int
-    UNSAVED = ("observation_space", "action_space", "args", "device", "encode", "run_dir", "rollout", "awaiting")
+    UNSAVED = tuple("observation_space action_space args device encode envs run_dir rollout awaiting latest".split())
 
-    def update(self) -> dict[str, float]:
+    def __init__(self, observation_space: Space, action_space: Space, args: Args, model: "ActorCritic | None" = None):
+        self.observation_space, self.action_space, self.args = observation_space, action_space, args
+        self.device = torch.device(args.device or ("cuda" if args.cuda and torch.cuda.is_available() else "cpu"))
+        self.encode = make_encoder(observation_space, args)
+        (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(derive_seed(args.seed, "agent"))
+        self.model = (model or ActorCritic(observation_space, action_space, args)).to(self.device)
+        self.added = nn.ModuleList()  # by `learn`
+        self.optimizer: torch.optim.Optimizer = torch.optim.Adam(self.groups(), eps=1e-5, fused=True)
+        self.global_step, self.uses_masks = 0, False
+        self.rollout: list[Batch] = []  # the steps since the last update
+        self.awaiting: Batch | None = None  # what `act` did, until `observe` learns the outcome
+        self.latest = SimpleNamespace()  # the `steps` of the last update, and the `episodes` of the last evaluation
+        self.starting = torch.zeros(0, dtype=torch.bool)  # which envs' next observation begins an episode
+
+    def act(self, obs: Rows, masks: Extra = None) -> Rows:
+        """Sample an action for each of N envs. A step stays on the device where the envs made it, until the update."""
+        require(not self.rollout or self.uses_masks == (masks is not None), "Give masks at every step, or at none.")
+        step = self.new_step(obs, masks)
+        if len(self.starting) == len(step.obs):
+            step.first = self.starting.to(step.obs.device)
+        with torch.inference_mode():
+            step.action = self.policy(step, training=True).sample()  # kept as sampled, not as fitted to the env
+        self.awaiting, self.uses_masks = step, masks is not None
+        return in_kind(self.model.head.to_env(step.action), obs)
+
+    def new_step(self, obs: Rows, masks: Extra) -> Batch:
+        step = Batch(obs=self.encode(obs))
+        step.first = step.obs.new_ones(len(step.obs), dtype=torch.bool)
+        if masks is not None:
+            step.allowed = read_masks(masks, self.model.head.options)
+        return step
+
+    def policy(self, step: Batch, training: bool) -> "Policy":
+        return masked(self.model.policy(self.tensor(step.obs)), step)  # only the actor need run
+
+    def observe(
+        self, reward: Rows, next_obs: Rows, terminated: Rows, truncated: Rows, live: Rows = True, infos: Extra = None
+    ) -> None:
+        """Note what the last actions led to. Envs that are not `live` only reset or waited, and teach nothing."""
+        require(self.awaiting, "Call act() before each observe().")
+        step, n, self.awaiting = self.awaiting, len(self.awaiting.obs), None
+        require(not self.rollout or n == len(self.starting), f"This agent drives {len(self.starting)} envs, not {n}.")
+        step.live = torch.ones_like(step.first) if live is True else as_tensor(live).bool().expand(n)
+        self.global_step += n if live is True else int(step.live.sum())
+        step.reward = as_tensor(reward).float().reshape(n)
+        step.terminated = as_tensor(terminated).bool()
+        step.done = step.terminated.logical_or(as_tensor(truncated))
+        self.starting = step.done | ~step.live
+        self.store(step, infos)
+
+    def store(self, step: Batch, infos: Extra) -> None:
+        """Any tensor set on `step`, such as `read_info(infos, "cost")`, reaches the loss under its name."""
+        self.rollout.append(step)
+
+    def update(self) -> Metrics:
         """Learn from the episodes that have ended. Any that have not are kept, whole, for a later update."""
         if not any((step.done & step.live).any() for step in self.rollout):
             return {}
-        steps = self.take_episodes()
+        steps = self.take_episodes().map(self.tensor)
         steps.reward = self.rewards(steps)
         steps.target = compute_returns(steps, self.args.gamma)
         steps = steps[None, steps.live]  # as one row, without the waits
         self.estimate(steps)
-        batch = self.samples(steps)
-        history = [self.gradient_step(batch)]
-
-        if self.model.obs_normaliser:  # only now: the update had to see the observations as the acting policy did
-            self.model.obs_normaliser.update(batch.obs)
-        return self.report(history, steps.old_value[steps.live], steps.target[steps.live])
+        return self.conclude(steps, [self.gradient_step(steps[steps.live])])
 
     def take_episodes(self) -> Batch:
         """The rollout, in which only the steps of episodes that have ended are `live`."""
-        steps, self.rollout = stack(self.rollout), []
-        ended = np.logical_or.accumulate((steps.done & steps.live)[::-1])[::-1]  # this step's episode has an end
+        steps = stack(self.rollout)
+        ended = (steps.done & steps.live).flip(0).cumsum(0).flip(0) > 0  # this step's episode has an end
         ready, steps.live = steps.live & ended, steps.live & ~ended
-        self.rollout = [steps[t] for t in np.flatnonzero(steps.live.any(1))]  # dropping these would favour short ones
+        unfinished = steps.live.any(1).nonzero().flatten().tolist()
+        self.rollout = [steps[t] for t in unfinished]  # dropping these would favour short episodes
         steps.live = ready
         return steps
 
-    def rewards(self, steps: Batch) -> Array:
-        """The rewards to learn from, divided by the size of the return so that one learning rate suits any env."""
+    def rewards(self, steps: Batch) -> Tensor:
+        """The rewards to learn from, divided by the return's size so that one learning rate suits any env."""
+        normaliser, reward = self.model.return_normaliser, steps.reward
         if self.args.norm_reward:
-            returns = compute_returns(steps, self.args.gamma)
-            self.model.return_normaliser.update(self.tensor(returns[steps.live].astype(np.float32)))
-        return steps.reward / self.model.return_normaliser.rms().item()
+            steps.reward = reward = normaliser.limit(reward, 0, normaliser.rms())
+            normaliser.update(compute_returns(steps, self.args.gamma)[steps.live])
+        return reward / normaliser.rms()
 
     def estimate(self, steps: Batch) -> None:
         """Set each step's `advantage`: how far its return beat the critic's estimate."""
-        steps.old_value = np.zeros_like(steps.target)
-        if self.args.baseline:
-            steps.old_value = self.scan(lambda batch: self.model.value(batch.obs), steps)
+        steps.old_value = self.scan(lambda batch: self.model.value(batch.obs), steps) * self.args.baseline
         advantage = steps.target - steps.old_value
         steps.advantage = standardise(advantage, steps.live) if self.args.norm_adv else advantage
 
     def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
         self.optimizer.zero_grad()
-        loss, parts = self.loss(batch)
+        loss, parts = package("--compile").compiled(self.loss, batch) if self.args.compile else self.loss(batch)
         loss.backward()
         parts["losses/grad_norm"] = self.clip_gradients()
         self.optimizer.step()
-        return {name: torch.as_tensor(x, device=self.device).detach() for name, x in parts.items()}
+        return {name: self.tensor(x).detach() for name, x in parts.items()}
 
     def loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         policy, value = self.forward(batch)
         return compute_loss(policy, value, batch, self.args)
 
     def forward(self, batch: Batch) -> tuple["Policy", Tensor]:
-        return self.model(batch.obs)
+        policy, value = self.model(batch.obs)
+        return masked(policy, batch), value
 
     def clip_gradients(self) -> Tensor:
         """Clip each added network's gradient apart from the model's, so neither shrinks the other."""
-        limit, (first, *others) = self.args.max_grad_norm or math.inf, self.optimizer.param_groups
-        own = list(first["params"])
-        for group in others:
-            if "added" not in group and set(group["params"]) <= set(self.model.parameters()):
-                own += group["params"]
-            else:
+        limit, own = self.args.max_grad_norm or math.inf, []
+        for i, group in enumerate(self.optimizer.param_groups):
+            if i > 0 and set(group["params"]).isdisjoint(self.model.parameters()):
                 nn.utils.clip_grad_norm_(group["params"], limit)
+            else:
+                own += group["params"]
         return nn.utils.clip_grad_norm_(own, limit)
 
-    def report(self, history: list[dict[str, Tensor]], value: Array, target: Array) -> dict[str, float]:
-        """The losses leave the device only now, so that no gradient step waits."""
-        names = np.array([name for parts in history for name in parts])
-        numbers = torch.stack([x for parts in history for x in parts.values()]).cpu().numpy()
-        finite(numbers, "loss or gradient", self.global_step)
-        metrics = {name: float(numbers[names == name].mean()) for name in dict.fromkeys(names.tolist())}
-        if (spread := target.var()) > 0:
-            metrics["losses/explained_variance"] = float(1 - (target - value).var() / spread)
-        return metrics | self.model.head.metrics() | {"charts/learning_rate": self.learning_rate}
+    def conclude(self, steps: Batch, history: list[dict[str, Tensor]]) -> Metrics:
+        """Gives the update's metrics. They leave the device only now, so that no gradient step waits."""
+        self.latest.steps, lived = steps, steps[steps.live]
+        if self.model.obs_normaliser:  # only now: the update had to see the observations as the acting policy did
+            self.model.obs_normaliser.update(lived.obs)
+        names = {name: None for parts in history for name in parts}
+        metrics = {name: torch.stack([x[name] for x in history if name in x]).float().mean().item() for name in names}
+        require(math.isfinite(sum(metrics.values())), f"NaN or infinite loss or gradient at step {self.global_step}.")
+        spread, error = lived.target.var(correction=0).item(), (lived.target - lived.old_value).var(correction=0).item()
+        metrics |= {"losses/explained_variance": 1 - error / spread} if spread > 0 else {}
+        if hasattr(self.model.head, "log_std"):
+            metrics["charts/policy_std"] = self.model.head.log_std.exp().mean().item()
+        return metrics | {"charts/learning_rate": self.learning_rate}
 
-    def act(self, obs: Rows) -> Array:
-        """Sample an action for each of N envs. Only the actor need run."""
-        step = Batch(obs=self.encode(obs, self.global_step))
-        step.first = self.starting if len(self.starting) == len(step.obs) else np.ones(len(step.obs), bool)
-        with torch.inference_mode():
-            step.action = self.policy(step, training=True).sample().cpu().numpy()  # as sampled, not fitted to the env
-        self.awaiting = step
-        return self.model.head.to_env(step.action)
-
-    def policy(self, step: Batch, training: bool) -> "Policy":
-        return self.model.policy(self.tensor(step.obs))
-
-    def observe(
-        self, reward: Rows, next_obs: Rows, terminated: Rows, truncated: Rows, live: Flags = True, infos: Extra = None
-    ) -> None:
-        """Note what the last actions led to. Envs that are not `live` only reset or waited, and teach nothing."""
-        step, self.awaiting = self.awaiting, None
-        if step is None:
-            raise UserError("Call act() before each observe().")
-        n = len(step.obs)
-        require(not self.rollout or n == len(self.starting), f"This agent drives {len(self.starting)} envs, not {n}.")
-        step.live = np.full(n, live, bool)
-        self.global_step += int(np.count_nonzero(step.live))
-        step.reward = finite(np.array(reward, float).reshape(n), "reward", self.global_step)
-        step.terminated, truncated = np.array([terminated, truncated], bool).reshape(2, n)
-        step.done = step.terminated | truncated
-        self.starting = step.done | ~step.live
-        self.store(step, infos)
-
-    def store(self, step: Batch, infos: Extra) -> None:
-        """Any array set on `step`, such as `read_info(infos, "cost")`, reaches the loss under its name."""
-        self.rollout.append(step)
-
-    @torch.inference_mode()
-    def predict_batch(self, obs: Rows, deterministic: bool = True, first: Flags = False) -> Array:
+    @torch.no_grad()
+    def predict_batch(self, obs: Rows, deterministic: bool = True, masks: Extra = None, first: Rows = False) -> Rows:
         """The most likely actions, or samples, without learning. `first` marks the starts of episodes."""
-        step = Batch(obs=self.encode(obs, self.global_step))
-        step.first = np.full(len(step.obs), first)
-        policy = self.policy(step, training=False)
-        return self.model.head.to_env((policy.mode() if deterministic else policy.sample()).cpu().numpy())
+        require(masks is not None or not self.uses_masks, "This agent learnt with action masks. Give it the `mask`.")
+        step = self.new_step(obs, masks)
+        step.first &= as_tensor(first).to(step.obs.device)
+        with self.eval_mode():
+            policy = self.policy(step, training=False)
+        return in_kind(self.model.head.to_env(policy.mode() if deterministic else policy.sample()), obs)
 
-    def predict(self, obs: object, deterministic: bool = True, first: bool = False) -> Array:
-        return self.predict_batch([obs], deterministic, first)[0]
+    def predict(self, obs: object, deterministic: bool = True, mask: object = None, first: bool = False) -> np.ndarray:
+        return self.predict_batch([obs], deterministic, None if mask is None else [mask], first)[0]
 
-    @torch.inference_mode()
     def value(self, obs: object) -> float:
         """The discounted return the critic expects, in the env's reward units."""
         require(self.args.baseline, "Without --baseline no critic is trained, so there is no value to give.")
-        value = self.model.value(self.tensor(self.encode([obs], self.global_step)))
-        return (value * self.model.return_normaliser.rms()).item()
-
-    def __init__(self, observation_space: Space, action_space: Space, args: Args, model: "ActorCritic | None" = None):
-        torch.manual_seed(derive_seed(args.seed, "agent"))
-        self.observation_space, self.action_space, self.args = observation_space, action_space, args
-        self.device = torch.device(args.device or ("cuda" if args.cuda and torch.cuda.is_available() else "cpu"))
-        self.encode = Encoder(observation_space, args)
-        self.model = (model or ActorCritic(observation_space, action_space, args)).to(self.device)
-        self.added = nn.ModuleList()  # by `learn`
-        self.optimizer: torch.optim.Optimizer = torch.optim.Adam(self.groups(), eps=1e-5, fused=True)
-        self.rollout, self.awaiting, self.global_step = [], None, 0
-        self.starting = np.zeros(0, bool)
-        self.run_dir: Path | None = None
+        with self.eval_mode():
+            return (self.model.value(self.tensor(self.encode([obs]))) * self.model.return_normaliser.rms()).item()
 
     def learn(self, module: nn.Module, lr: float | None = None) -> nn.Module:
         """Move a network of your own to the device, train it, and save it."""
         self.added.append(module.to(self.device))
         rate = self.args.learning_rate if lr is None else lr
-        self.optimizer.add_param_group({"params": module.parameters(), "lr": rate, "added": True})
+        self.optimizer.add_param_group({"params": module.parameters(), "lr": rate})
         return module
 
     def groups(self) -> list[dict]:
@@ -381,63 +395,56 @@ class Agent:
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
         """Other groups, such as the critic's, keep their proportion to the first."""
-        require(rate >= 0, f"The learning rate must be at least 0, not {rate}.")
         initial = [group.setdefault("initial_lr", group["lr"]) for group in self.optimizer.param_groups]
         rates = [rate, *(x * rate / initial[0] if initial[0] else x for x in initial[1:])]
         for group, lr in zip(self.optimizer.param_groups, rates, strict=True):
             group.update(lr=float(lr), annealed_lr=None)
 
     def state_dict(self) -> dict:
-        return get_state(self)
+        return pack({name: x for name, x in vars(self).items() if name not in self.UNSAVED})
 
     def load_state_dict(self, state: dict) -> None:
-        set_state(self, state)
+        for name, packed in state.items():
+            setattr(self, name, unpack(packed, getattr(self, name, None), self.device))
 
-    def tensor(self, x: Array) -> Tensor:
-        return torch.from_numpy(x).to(self.device)
+    def eval_mode(self) -> ExitStack:
+        """Turns dropout and batch statistics off, until it is left. What was off already stays so."""
+        restore = ExitStack()
+        for module in [part for x in vars(self).values() if isinstance(x, nn.Module) for part in x.modules()]:
+            restore.callback(vars(module).update, training=module.training)
+            vars(module).update(training=False)
+        return restore
 
-    def samples(self, steps: Batch) -> Batch:
-        """(T, N, ...) arrays as (T * N, ...) tensors. Each goes to the device once, unless it changes."""
-        sent = steps._sent = getattr(steps, "_sent", {})
-        for name, x in vars(steps).items():
-            is_obs = name in ("obs", "next_obs")  # too large to compare, and alone in keeping double precision
-            version = id(x) if is_obs else x.tobytes()
-            if name not in sent or sent[name].version != version:
-                flat = (x.astype(np.float32) if x.dtype == float and not is_obs else x).reshape(-1, *x.shape[2:])
-                sent[name] = SimpleNamespace(array=x, version=version, tensor=self.tensor(flat))
-        return Batch(**{name: sent[name].tensor for name in vars(steps)})
+    def tensor(self, x: Rows | float) -> Tensor:
+        return torch.as_tensor(x, device=self.device)
 
     @torch.no_grad()
-    def scan(self, function: Callable[[Batch], Tensor], steps: Batch) -> Array:
+    def scan(self, function: Callable[[Batch], Tensor], steps: Batch) -> Tensor:
         """Apply a function from B samples to (..., B) to a whole rollout, in pieces, and give (..., T, N)."""
-        samples, size = self.samples(steps), 256 if self.encode.has_image else 4096
-        outputs = torch.cat([function(samples[i : i + size]) for i in range(0, len(samples.obs), size)], -1)
-        return outputs.cpu().numpy().reshape(*outputs.shape[:-1], *steps.obs.shape[:2])
-
+        samples, size = steps.map(lambda x: x.flatten(0, 1)), 4096 if isinstance(self.encode, Encoder) else 256
+        outputs = [function(samples[i : i + size]) for i in range(0, len(samples.obs), size)]
+        return torch.cat(outputs, -1).unflatten(-1, steps.obs.shape[:2])
 
 # ---- Networks ----
-
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
-
 
 class ActorCritic(nn.Module):
     """observation -> normaliser -> trunk -> (actor -> head -> policy, critic -> value)"""
 
     def __init__(self, observation_space: Space, action_space: Space, args: Args, head: "Head | None" = None):
         super().__init__()
-        encoder = Encoder(observation_space, args)
-        self.obs_normaliser = Normaliser(encoder.shape, encoder.dtype == float) if encoder.standardised else None
+        encoder = make_encoder(observation_space, args)
+        self.obs_normaliser = Normaliser(encoder.shape, encoder.dtype == torch.double) if encoder.standardised else None
         self.return_normaliser = Normaliser(())
         self.head = head or make_head(action_space, args)
-        cnn = [encoder.cnn(self.obs_normaliser, layer_init)] if encoder.has_image else []  # type: ignore
+        cnn = [] if isinstance(encoder, Encoder) else [encoder.cnn(self.obs_normaliser, layer_init)]
         shared = [cnn[0].num_features if cnn else encoder.shape[0], *args.shared_layers]
         self.trunk, self.num_features = nn.Sequential(*cnn, *mlp(shared, args.activation)), shared[-1]
         self.make_outputs(self.num_features, args)
 
     def make_outputs(self, inputs: int, args: Args) -> None:
         actor, critic = [inputs, *args.actor_layers], [inputs, *args.critic_layers]
-        # The small gain makes the first policy alike in all states.
-        actor_output = layer_init(nn.Linear(actor[-1], self.head.num_inputs), gain=0.01)
+        actor_output = layer_init(nn.Linear(actor[-1], self.head.num_inputs), gain=0.01)  # so all states start alike
         self.actor = nn.Sequential(*mlp(actor, args.activation), actor_output)
         critic_hidden = mlp(critic, args.activation, args.critic_norm, args.norm_activation)
         self.critic = nn.Sequential(*critic_hidden, layer_init(nn.Linear(critic[-1], 1), gain=1))
@@ -457,7 +464,6 @@ class ActorCritic(nn.Module):
         features = self.features(obs)
         return self.head(self.actor(features)), self.critic(features).flatten()
 
-
 def mlp(widths: list[int], activation: str, norm: bool = False, after_norm: str = "relu") -> list[nn.Module]:
     """Hidden layers from widths[0] inputs to widths[-1] features."""
     layers = []
@@ -466,13 +472,11 @@ def mlp(widths: list[int], activation: str, norm: bool = False, after_norm: str 
         layers += [nn.LayerNorm(outputs), ACTIVATIONS[after_norm]()] if norm else [ACTIVATIONS[activation]()]
     return layers
 
-
 def layer_init(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
     nn.init.orthogonal_(layer.weight, gain)
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)
     return layer
-
 
 class Normaliser(nn.Module):
     """Standardises by the mean and std of all that `update` has seen. Both are saved with the weights."""
@@ -488,7 +492,7 @@ class Normaliser(nn.Module):
         return (x - self.mean).div_(std).clamp_(-10, 10).float()
 
     def update(self, x: Tensor) -> None:
-        x = x.to(self.mean.dtype)
+        x = self.limit(x.to(self.mean.dtype), self.mean, self.std)
         self.count += len(x)
         share, mean = len(x) / self.count, x.mean(0)
         shift = mean - self.mean
@@ -496,10 +500,14 @@ class Normaliser(nn.Module):
         self.mean += share * shift
         self.std.copy_(std * (std > 10 * torch.finfo(x.dtype).eps * self.mean.abs()))  # less is only rounding
 
+    def limit(self, x: Tensor, centre: Tensor | float, size: Tensor) -> Tensor:
+        """To within 100 sizes, once there is a size. Otherwise one freak value would set the scale for good."""
+        reach = torch.where((self.count > 0) & (size > 1e-12), 100 * size, math.inf)
+        return x.clamp(centre - reach, centre + reach)
+
     def rms(self) -> Tensor:
         """The root mean square: unlike the std, it gives a size to what never varies."""
         return torch.hypot(self.mean, self.std).clamp(min=1e-12)
-
 
 @dataclass
 class Categorical:
@@ -525,23 +533,21 @@ class Categorical:
         log_probs = self.logits.log_softmax(-1).clamp(min=-1e9)  # with -inf it would be NaN
         return -(log_probs.exp() * log_probs).flatten(1).sum(1)
 
+    def only(self, allowed: Tensor) -> "Categorical":
+        return Categorical(self.logits.where(allowed, -1e9))
 
 class CategoricalHead(nn.Module):
     """Makes the actor's output the logits of one choice."""
 
     def __init__(self, space: spaces.Discrete) -> None:
         super().__init__()
-        self.space, self.num_inputs = space, int(space.n)
+        self.start, self.num_inputs, self.options = int(space.start), int(space.n), torch.ones(1, space.n).bool()
 
     def forward(self, output: Tensor) -> Categorical:
         return Categorical(output.unsqueeze(1))
 
-    def to_env(self, action: Array) -> Array:
-        return (action[:, 0] + self.space.start).astype(self.space.dtype)
-
-    def metrics(self) -> dict[str, float]:
-        return {}
-
+    def to_env(self, action: Tensor) -> Tensor:
+        return action[:, 0] + self.start
 
 @dataclass
 class Gaussian:
@@ -564,37 +570,31 @@ class Gaussian:
     def entropy(self) -> Tensor:
         return torch.broadcast_tensors(self.log_std + 0.5 * math.log(2 * math.pi * math.e), self.mean)[0].sum(-1)
 
-
 class GaussianHead(nn.Module):
     """Makes the actor's output the mean of a Gaussian, and maps actions from [-1, 1] onto the env's bounds."""
 
     def __init__(self, space: spaces.Box, args: Args) -> None:
         super().__init__()
-        self.space, self.num_inputs = space, math.prod(space.shape)
+        self.shape, self.dtype, self.num_inputs = space.shape, getattr(torch, str(space.dtype)), math.prod(space.shape)
         self.log_std = nn.Parameter(torch.full((self.num_inputs,), float(args.init_log_std)))
         # Where a bound is missing, or is so large that it stands for none, the policy's units are the env's.
         low, high = space.low.astype(float), space.high.astype(float)
         has_low, has_high = low > -args.action_limit, high < args.action_limit
         low = np.where(has_low, low, np.where(has_high, high - 2, -1))
         high = np.where(has_high, high, low + 2)
-        self.centre, self.radius = (high + low) / 2, (high - low) / 2
+        scales = torch.tensor(np.array([(high + low) / 2, (high - low) / 2, space.low, space.high]))
+        self.scales = nn.Buffer(scales.float() if "mps" in str(args.device) else scales, persistent=False)
 
     def forward(self, output: Tensor) -> Gaussian:
         return Gaussian(output, self.log_std)
 
-    def to_env(self, action: Array) -> Array:
-        action = self.centre + self.radius * action.reshape(-1, *self.space.shape)
-        if self.space.low.dtype.kind != "f":
-            action = action.round()
-        return action.clip(self.space.low, self.space.high).astype(self.space.dtype)
-
-    def metrics(self) -> dict[str, float]:
-        return {"charts/policy_std": self.log_std.exp().mean().item()}
-
+    def to_env(self, action: Tensor) -> Tensor:
+        centre, radius, low, high = self.scales.unbind()
+        action = centre + radius * action.reshape(-1, *self.shape)
+        return (action if self.dtype.is_floating_point else action.round()).clamp(low, high).to(self.dtype)
 
 Policy = Categorical | Gaussian
 Head = CategoricalHead | GaussianHead
-
 
 def make_head(space: Space, args: Args) -> Head:
     if isinstance(space, spaces.Discrete):
@@ -604,273 +604,394 @@ def make_head(space: Space, args: Args) -> Head:
     fix = "examples/ppo_mixed_actions.py" if isinstance(space, spaces.Dict | spaces.Tuple) else "ppo_discrete.py"
     raise UserError(f"This script does not take {type(space).__name__} actions. Use {fix}.")
 
+def read_masks(masks: Rows, options: Tensor) -> Tensor:
+    """(N, A, K), from each env's mask, which lists the options of all choices in turn."""
+    if not isinstance(masks, Tensor):
+        masks = [np.hstack(mask) if np.ndim(mask[0]) else mask for mask in masks]
+        is_right = all(len(mask) == options.sum() and set(mask) <= {0, 1} for mask in masks)
+        require(is_right, f"An action mask must have {options.sum()} entries: booleans, or 0 and 1.")
+    allowed = options.expand(len(masks), -1, -1).masked_scatter(options, as_tensor(masks).bool())
+    require(not allowed.is_cpu or allowed.any(-1).all(), "An action mask allows no action. End the episode there.")
+    return allowed
+
+def masked(policy: Policy, step: Batch) -> Policy:
+    return policy.only(step.allowed.to(policy.logits.device)) if hasattr(step, "allowed") else policy  # type: ignore
+
+# ---- Environments ----
+class Encoder:
+    """Makes a batch of observations one (N, D) tensor, with discrete parts one-hot."""
+
+    def __init__(self, space: Space, args: Args) -> None:
+        self.space, self.standardised, self.shape = space, args.norm_obs, (spaces.flatdim(space),)
+        is_fine = args.norm_obs and any(not np.can_cast(box.dtype, np.float32) for box in boxes(space))  # as 1.7e9 + 1
+        self.dtype = torch.float64 if is_fine and "mps" not in str(args.device) else torch.float32
+
+    def __call__(self, batch: Rows) -> Tensor:
+        is_box = isinstance(self.space, spaces.Box)
+        if not is_box and isinstance(batch, dict | tuple | Tensor):
+            return package("A vector env's batch").flatten_batch(self.space, batch, self.dtype)
+        x = as_tensor(batch if is_box else [spaces.flatten(self.space, obs) for obs in batch])
+        require(not is_box or x.shape[1:] == self.space.shape, "Expected a batch of observations of the space's shape.")
+        return x.reshape(len(x), -1).to(self.dtype)
+
+def make_encoder(space: Space, args: Args) -> Encoder:
+    images = [box for box in boxes(space) if is_image(box, args.obs_encoding)]
+    return package("An image").ImageEncoder(Encoder(space, args), images, args) if images else Encoder(space, args)
+
+def is_image(box: spaces.Box, encoding: str) -> bool:
+    side = max((min(pair) for pair in pairwise(box.shape)), default=0)
+    is_table = len(box.shape) == 2 or (side < 36 and not 0 < box.high.max() < 1e18)  # no channels, or no bound
+    has_pixels = side >= 8 and (box.dtype in (np.uint8, bool) or not is_table)
+    return has_pixels if encoding == "auto" else encoding != "flat" and side > 0
+
+class Envs:
+    """Steps envs in turn, and resets each as its episode ends. `obs` and `infos` are those to act on next."""
+
+    call, get_attr, set_attr = SyncVectorEnv.call, SyncVectorEnv.get_attr, SyncVectorEnv.set_attr
+
+    def __init__(self, envs: list[gym.Env], args: Args, must_end: bool = True) -> None:
+        self.envs, self.num_envs, self.args, self.ended = [], len(envs), args, list[dict]()
+        self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
+        for env in envs:
+            if args.max_episode_steps or (must_end and not getattr(env.spec, "max_episode_steps", None)):
+                env = wrappers.TimeLimit(env, args.max_episode_steps or 10_000)
+            if plainpg or re.search("<(Normalize|Monitor)", str(env)):
+                env = package("This wrapper").Recorder(env, args)  # it also checks the env, and can replay it
+            self.envs.append(env if env.has_wrapper_attr("episode_lengths") else wrappers.RecordEpisodeStatistics(env))
+
+    def reset(self, seeds: list[int], global_step: int = 0) -> None:
+        starts = [env.reset(seed=seed) for env, seed in zip(self.envs, seeds, strict=True)]
+        self.obs, self.infos = map(list, zip(*starts, strict=True))
+        self.starting, self.global_step = [True] * self.num_envs, global_step
+
+    def masks(self) -> Extra:
+        if not self.args.action_masks or isinstance(self.action_space, spaces.Box):
+            return None
+        for source in (self.infos, self.obs):
+            if isinstance(source[0], dict) and "action_mask" in source[0]:
+                return [entry.get("action_mask", [None]) for entry in source]
+        return self.call("action_masks") if self.envs[0].has_wrapper_attr("action_masks") else None
+
+    def step(self, actions: Rows, playing: Tensor | None = None) -> tuple:
+        live = [True] * self.num_envs if playing is None else playing.tolist()
+        self.global_step += sum(live)
+        waiting = [(0.0, obs, False, False, {}) for obs in self.obs]
+        outcomes = [self.step_one(i, action) if live[i] else waiting[i] for i, action in enumerate(actions)]
+        reward, next_obs, terminated, truncated, infos = map(list, zip(*outcomes, strict=True))
+        return reward, next_obs, terminated, truncated, live, infos  # as `Agent.observe` takes them
+
+    def step_one(self, i: int, action: object) -> tuple:
+        env = self.envs[i]
+        obs, reward, terminated, truncated, info = env.step(action)
+        self.obs[i], self.infos[i], self.starting[i] = obs, info, terminated or truncated
+        if terminated or truncated:
+            obs, info = copy.deepcopy(obs), dict(info)  # the reset may write over them
+            total, length = env.get_wrapper_attr("episode_returns"), env.get_wrapper_attr("episode_lengths")
+            self.obs[i], self.infos[i] = env.reset()
+            if env.get_wrapper_attr("episode_lengths") < length:  # if not, only a life was lost, and the game goes on
+                self.ended.append({"step": self.global_step, "return": float(total), "length": length, "info": info})
+        return reward, obs, terminated, truncated, info
+
+    def close(self) -> None:
+        self.call("close")
+
+def new_env(env_fn: Function, args: Args, training: bool) -> gym.Env:
+    if plainpg:
+        return plainpg.call_and_wrap(env_fn, make_env, args, training)  # with --env-wrappers
+    return env_fn() if env_fn else make_env(args, training)
+
+def make_envs(env_fn: Function, args: Args) -> Envs:
+    make = partial(new_env, env_fn, args, training=True)
+    if hasattr(first := make(), "num_envs"):
+        return package("A vector env").batched(first, args)
+    if args.async_envs:
+        return package("--async-envs").Workers(Envs, first, make, args)  # each steps an Envs of this file
+    if env_fn and not plainpg and args.env_id == Args.env_id:  # do not file the run under an env that it never saw
+        args.env_id = getattr(first.spec, "id", type(first.unwrapped).__name__)
+    return Envs([first, *(make() for _ in range(args.num_envs - 1))], args)
+
+def evaluate(agent: Agent, env: gym.Env, episodes: int, seed: int, deterministic: bool = True) -> list[float]:
+    """The returns of some episodes. It has its own random numbers, so it never changes training."""
+    args, is_batched = agent.args, hasattr(env, "num_envs")
+    with own_streams(int(seed), agent.device):
+        envs = package("A vector env").batched(env, args, episodes) if is_batched else Envs([env], args, must_end=True)
+        fits = (envs.observation_space, envs.action_space) == (agent.observation_space, agent.action_space)
+        require(fits, "The env's spaces or their bounds are not those that the policy was made for. Use its own env.")
+        envs.reset([int(seed)])
+        while len(envs.ended) < episodes:
+            envs.step(agent.predict_batch(envs.obs, deterministic, envs.masks(), envs.starting))
+    agent.latest.episodes = envs.ended
+    return [episode["return"] for episode in envs.ended]
+
+# ---- Logs and checkpoints ----
+SCRIPT = {"script": Path(__file__).name, "script_hash": sha256(Path(__file__).read_bytes()).hexdigest()}
+FREE = "resume run_dir cuda device compile async_envs num_workers track".split()  # a resumed run may change these
+NEED_PACKAGE = "init_from evaluate render capture_video compile log_info env_wrappers eval_envs".split()
+SPACES = {"Box": ["low", "high", "dtype"], "Discrete": ["n", "start", "dtype"], "MultiBinary": ["n"]}  # what makes each
+SPACES |= {"MultiDiscrete": ["nvec", "start", "dtype"], "Dict": ["spaces"], "Tuple": ["spaces"]}
+
+class Run:
+    """A run's directory. After each update it logs, evaluates and saves, if that is due."""
+
+    def __init__(self, agent: Agent, functions: dict, saved: dict, cleanup: ExitStack) -> None:
+        self.agent, self.args, self.functions, self.last_step = agent, agent.args, functions, agent.global_step
+        args, step = agent.args, agent.global_step
+        origin = SCRIPT | {name: str(x).split(" at 0x")[0] for name, x in functions.items() if x}
+        self.config = saved.get("config", origin | {"format_version": 3, "run_id": os.urandom(4).hex()}) | asdict(args)
+        name = re.sub(r"[^\w.-]", "-", "{env_id}__{exp_name}__{seed}__{run_id}".format(**self.config))
+        self.dir = agent.run_dir = Path(args.resume or args.run_dir or f"runs/{name}")
+        found = [path.name for path in self.dir.glob("*") if path.suffix in (".pt", ".json", ".jsonl")]
+        require(args.resume or not found, f"{self.dir} already holds {found}. Give --resume, or another --run-dir.")
+        blank = {"seconds": 0.0, "episodes": 0, "rows": 0, "recent": [], "unlogged": [], "summary": {"warnings": []}}
+        self.progress = SimpleNamespace(**saved.get("progress", blank))  # so a resumed run logs as an unbroken one
+        if step >= args.total_steps:
+            return print(f"{self.dir} is already finished. To extend it, give a larger --total-timesteps.")
+
+        agent.envs.reset([derive_seed(args.seed, f"env {i} {step or ''}".strip()) for i in range(args.num_envs)], step)
+        self.extras = plainpg.extras(self, saved, cleanup, new_env, evaluate) if plainpg else []
+        if saved and not (plainpg and plainpg.restore_surroundings(self, saved)):
+            agent.starting = torch.ones(args.num_envs, dtype=torch.bool)
+            self.progress.summary["warnings"].append(f"The resume at step {step} is not exact: it has fresh episodes.")
+        self.wandb = self.track(name, cleanup) if args.track else None
+
+        self.dir.mkdir(parents=True, exist_ok=True)
+        if "summary.json" in found:  # an extension keeps the policy and the results of the shorter run
+            self.write(f"checkpoint-{step}.pt", (self.dir / "checkpoint.pt").read_bytes())
+            (self.dir / "summary.json").replace(self.dir / f"summary-{step}.json")
+        self.save("checkpoint.pt")
+        self.write("config.json", json.dumps(self.config, indent=2, default=str).encode())
+        rows = (self.dir / "metrics.jsonl").read_bytes().splitlines() if "metrics.jsonl" in found else []
+        self.write("metrics.jsonl", b"".join(row + b"\n" for row in rows[: self.progress.rows]))  # to the checkpoint
+        self.board = cleanup.enter_context(SummaryWriter(self.dir, purge_step=step + 1))
+        self.bar = cleanup.enter_context(tqdm(total=args.total_steps, initial=step, disable=None if plainpg else False))
+        self.began = time.perf_counter() - self.progress.seconds
+        for extra in self.extras:
+            extra.start()
+
+    def record(self, metrics: Metrics) -> None:
+        args, progress, episodes = self.args, self.progress, self.agent.envs.ended
+        returns, self.agent.envs.ended = [episode["return"] for episode in episodes], []
+        progress.episodes += len(returns)
+        progress.recent, progress.unlogged = (progress.recent + returns)[-100:], progress.unlogged + returns
+        means = {"charts/episodic_return": progress.unlogged, "charts/episodic_return_100": progress.recent}
+        metrics = {key: np.mean(x) for key, x in means.items() if x} | {"charts/episodes": progress.episodes} | metrics
+        if evaluating := args.eval_episodes and self.due(args.eval_every):
+            metrics |= self.evaluate()
+        news, names = [extra.record(metrics, episodes) for extra in self.extras], set(metrics)
+        if self.functions["on_iteration"]:
+            self.functions["on_iteration"](self.agent, metrics)
+        progress.seconds = time.perf_counter() - self.began
+        row = self.log(metrics) if evaluating or any(news) or set(metrics) - names or self.due(args.log_every) else {}
+        if self.due(args.checkpoint_every):
+            self.save("checkpoint.pt")
+        if row and self.wandb:
+            self.wandb.log(row, self.agent.global_step)
+        for extra in self.extras:
+            extra.report(row)
+        self.bar.update(self.agent.global_step - self.last_step)
+        self.last_step = self.agent.global_step
+
+    def due(self, every: int) -> bool:
+        step = self.agent.global_step
+        return step >= self.args.total_steps or (every > 0 and step // every > self.last_step // every)
+
+    def evaluate(self) -> Metrics:
+        args, began, seed, metrics = self.args, time.perf_counter(), derive_seed(self.args.seed, "evaluation"), {}
+        env_fn = self.functions["eval_env_fn"] or self.functions["env_fn"]
+        at_end = {"eval/return_sampled": False} if self.due(0) else {}  # the most likely action alone can get stuck
+        for name, deterministic in (at_end | {"eval/return": args.eval_deterministic}).items():
+            with own_streams(seed, self.agent.device), closing(new_env(env_fn, args, training=False)) as env:
+                metrics[name] = np.mean(evaluate(self.agent, env, args.eval_episodes, seed, deterministic))
+        self.began += time.perf_counter() - began  # off the training clock
+        return metrics
+
+    def log(self, metrics: Metrics) -> Metrics:
+        progress, step = self.progress, self.agent.global_step
+        row = {"global_step": step, "charts/SPS": step / progress.seconds, "charts/train_seconds": progress.seconds}
+        row |= {name: float(x) for name, x in metrics.items()}
+        with (self.dir / "metrics.jsonl").open("a") as file:
+            print(json.dumps(row), file=file)
+        for name in row.keys() - {"global_step"}:
+            self.board.add_scalar(name, row[name], step)
+        returns = {"train_return": row.get("charts/episodic_return_100"), "eval_return": row.get("eval/return")}
+        progress.summary |= returns | {"eval_return_sampled": row.get("eval/return_sampled"), "global_step": step}
+        progress.summary["train_seconds"], progress.rows, progress.unlogged = progress.seconds, progress.rows + 1, []
+        self.bar.set_postfix(returns, refresh=False)
+        return row
+
+    def save(self, name: str) -> None:
+        saved = {"format_version": 3, "algorithm": ALGORITHM, "config": self.config, "progress": vars(self.progress)}
+        saved["spaces"] = self.agent.observation_space, self.agent.action_space
+        saved["extras"] = {extra.name: extra.state_dict() for extra in self.extras}
+        if self.args.save_model:
+            self.write(name, pack(saved) | {"agent": self.agent.state_dict(), "global_step": self.agent.global_step})
+
+    def finish(self) -> None:
+        if not (self.dir / "summary.json").exists():
+            self.write("summary.json", json.dumps(self.progress.summary, indent=2).encode())
+
+    def write(self, name: str, content: bytes | dict) -> None:
+        with open(draft := self.dir / f"{name}.tmp", "wb") as file:
+            file.write(content) if isinstance(content, bytes) else torch.save(content, file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.dir / name)  # at once, so a kill leaves the earlier file whole
+
+    def track(self, name: str, cleanup: ExitStack) -> object:
+        args, setting = self.args, {key: x for key, x in self.config.items() if key not in (*FREE, "seed", "run_id")}
+        group = args.wandb_group or f"{args.env_id} {args.exp_name} {sha256(str(setting).encode()).hexdigest()[:8]}"
+        place = {"entity": args.wandb_entity, "project": args.wandb_project_name, "id": self.config["run_id"]}
+        start = partial(plainpg.Tracker, self) if plainpg else __import__("wandb").init
+        return cleanup.enter_context(start(**place, group=group, name=name, config=self.config, resume="allow"))
+
+def settle_args(given: Args, functions: dict) -> tuple[Args, dict]:
+    """A copy of the arguments, with a resumed run's for those that were not given; and the checkpoint to start from."""
+    args, saved = copy.deepcopy(given), read_checkpoint(origin) if (origin := given.resume or given.init_from) else {}
+    for name, default in asdict(type(args)()).items():
+        before, now, flag = saved.get("config", {}).get(name, default), getattr(args, name), name.replace("_", "-")
+        if args.resume and now == default and name not in given.typed:
+            setattr(args, name, before)
+        elif args.resume and now != before and name not in FREE and "<secret>" not in str(before):
+            require(name == "total_timesteps" and now > before, f"--{flag} contradicts the saved run's {before}.")
+            saved["config"].setdefault("extended_from", []).append(before)
+        if name in NEED_PACKAGE and getattr(args, name):
+            package(f"--{flag}")
+    if plainpg or re.search("(?i)(token|secret|password|api.?key)", str(args.env_kwargs)):
+        package("Keeping a secret out of the logs").complete_args(args, given, functions, saved)
+    return args, saved
+
+def make_agent(args: Args, functions: dict, saved: dict, envs: Envs | None = None) -> Agent:
+    """A new agent for the envs, or the saved one."""
+    missing = [name for name in functions if name in saved.get("config", ()) and not functions[name]]
+    require(not missing, f"This run was given {missing}. Use its own program, or pass the same again from Python.")
+    torch.set_num_threads(int(os.getenv("OMP_NUM_THREADS", 1)))
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    given = (envs.observation_space, envs.action_space) if envs else saved["spaces"]
+    model = functions["model_fn"](*given, args) if functions["model_fn"] else None
+    agent = (functions["agent_fn"] or Agent)(*given, args, model)
+    agent.envs, agent.run_dir = envs, saved.get("dir")
+    if saved:
+        agent.load_state_dict(plainpg.state_for(agent, saved) if plainpg else saved["agent"])
+        if plainpg or all(saved["config"][key] != ours for key, ours in SCRIPT.items()):
+            package("Opening another script's run").check_fit(agent, saved, SCRIPT)  # by its outputs on saved inputs
+    return agent
+
+def read_checkpoint(run: str | Path) -> dict:
+    path = Path(run, "checkpoint.pt") if Path(run).is_dir() else Path(run)
+    saved = plainpg.read_and_migrate(path) if plainpg else torch.load(path, "cpu", weights_only=True)
+    require(saved.get("format_version") == 3, f"{path} has an earlier format, which needs the plainpg package.")
+    require(saved["algorithm"] == ALGORITHM, f"{run} was written by {saved['algorithm']}.py. Open it with that.")
+    return saved | {"dir": path.parent, "spaces": unpack(saved["spaces"]), "extras": unpack(saved["extras"])}
+
+def load(run_dir: str | Path, model_fn: Function = None, device: str = "cpu", agent_fn: Function = None) -> Agent:
+    saved, args = read_checkpoint(run_dir), Args()
+    vars(args).update(saved["config"], device=device, compile=False)
+    with own_streams(args.seed, torch.device(device)):
+        return make_agent(args, {"model_fn": model_fn, "agent_fn": agent_fn}, saved)
+
+def pack(x: object) -> object:
+    """As tensors and plain data, which load without running any code."""
+    if hasattr(x, "state_dict"):
+        return {"<state>": pack(x.state_dict())}
+    if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biuf":
+        return {"<array>": torch.tensor(x.copy())} if isinstance(x, np.ndarray) else x.item()
+    if isinstance(x, Space):
+        kind = next(kind for kind in SPACES if isinstance(x, getattr(spaces, kind)))
+        return {"<space>": kind, **{name: pack((vars(x) | {"dtype": str(x.dtype)})[name]) for name in SPACES[kind]}}
+    if isinstance(x, dict) and not hasattr(x, "__missing__"):
+        return {pack(key): pack(value) for key, value in x.items()}
+    if type(x) in (list, tuple):
+        return type(x)(map(pack, x))
+    if isinstance(x, Tensor) or type(x) in (bool, int, float, str, bytes, type(None)):
+        return x.detach().to("cpu", copy=True) if isinstance(x, Tensor) else x
+    return plainpg.pack_other(x, pack) if plainpg else {"<other>": None}
+
+def unpack(saved: object, current: object = None, device: str | torch.device = "cpu") -> object:
+    """Undo `pack`. A module or a parameter is filled in place, because an optimiser refers to it."""
+    match saved:
+        case {"<state>": state}:
+            current.load_state_dict(unpack(state))
+            return current
+        case {"<array>": array}:
+            return array.numpy().copy()
+        case {"<space>": kind, **given}:
+            return getattr(spaces, kind)(**unpack(given) | ({"sort_keys": False} if kind == "Dict" else {}))
+        case {"<other>": _}:
+            return plainpg.unpack_other(saved, current, partial(unpack, device=device), Batch) if plainpg else current
+        case Tensor() if getattr(current, "requires_grad", False):
+            current.data.copy_(saved)
+            return current
+        case dict():
+            return {key: unpack(x, current.get(key) if current else None, device) for key, x in saved.items()}
+        case list() | tuple():
+            return type(saved)(unpack(x, dict(enumerate(current or ())).get(i), device) for i, x in enumerate(saved))
+    return saved.to(getattr(current, "device", device), copy=True) if isinstance(saved, Tensor) else saved
 
 # ---- Helpers ----
-
-
-def stack(rollout: list[Batch]) -> Batch:
-    return Batch(**{name: np.array([getattr(step, name) for step in rollout]) for name in vars(rollout[0])})
-
-
-def standardise(x: Array, live: Array) -> Array:
-    return (x - x[live].mean()) / (x[live].std() + 1e-8)
-
-
-def derive_seed(seed: int, purpose: str) -> int:
-    """An independent seed for each purpose. With seed + i, runs 1 and 2 would share most of their envs."""
-    return int(np.random.SeedSequence(seed, spawn_key=tuple(purpose.encode())).generate_state(1)[0])
-
-
-def finite(x: Array, source: str, step: int) -> Array:
-    if np.count_nonzero(np.isfinite(x)) < x.size:  # faster than .all()
-        fix = "Try a lower --learning-rate." if source.startswith("loss") else "Check the env."
-        raise UserError(f"NaN or infinite {source} at step {step}. {fix} Any checkpoint is intact.")
-    return x
-
-
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
 
+def package(feature: str) -> ModuleType:
+    require(plainpg, f"{feature} needs the plainpg package: `pip install .` in its repository.")
+    return plainpg
 
-# ---- Running alone ----
-# Plain versions of what the algorithm needs. NOT used where plainpg is installed: see the file's end.
+def as_tensor(x: object) -> Tensor:
+    """Always a copy, because envs may write each step into the same buffers."""
+    return x.detach().clone() if isinstance(x, Tensor) else torch.from_numpy(np.array(x))
 
+def in_kind(actions: Tensor, obs: Rows) -> Rows:
+    while isinstance(obs, dict):
+        obs = next(iter(obs.values()))
+    return actions.to(obs.device) if isinstance(obs, Tensor) else actions.numpy(force=True)
 
-class UserError(ValueError):
-    """A fault that the user can mend."""
+def stack(steps: list[Batch]) -> Batch:
+    return Batch(**{name: torch.stack([torch.as_tensor(vars(x)[name]) for x in steps]) for name in vars(steps[0])})
 
+def standardise(x: Tensor, live: Tensor) -> Tensor:
+    return (x - x[live].mean()) / (x[live].std(correction=0) + 1e-8)
 
-def refuse(condition: object, what: str) -> None:
-    require(not condition, f"{what} needs the plainpg package: `pip install .` in its repository.")
-
-
-def check_args(args: Args) -> None:
-    require(args.total_steps > 0, "--total-timesteps must be at least one batch.")
-
-
-class Encoder:
-    """Makes observations one (N, D) array, with discrete parts one-hot."""
-
-    def __init__(self, space: Space, args: Args) -> None:
-        self.space, self.standardised, self.has_image = space, args.norm_obs, False
-        self.shape, self.dtype = (spaces.flatdim(space),), np.dtype(np.float32)
-        for box in boxes(space):
-            side = max(map(min, pairwise(box.shape)), default=0)
-            pixels = box.dtype in (np.uint8, bool) or (box.low.ndim > 2 and (box.high.max() < 1e18 or side >= 36))
-            refuse(pixels and side >= 8 if args.obs_encoding == "auto" else args.obs_encoding != "flat", "An image")
-            if args.norm_obs and args.device != "mps":  # in single precision, 1.7e9 + 10 would be 1.7e9
-                self.dtype = np.promote_types(self.dtype, box.dtype)
-
-    def __call__(self, batch: Rows, step: int = 0) -> Array:
-        refuse(isinstance(batch, dict | tuple), "A vector env's batch")
-        return finite(np.array([spaces.flatten(self.space, x) for x in batch], self.dtype), "observation", step)
-
+def read_info(infos: Extra, *keys: str) -> Tensor:
+    """Each env's info[key][key]..., or NaN if there is none."""
+    if isinstance(infos, dict):
+        return package("A vector env's infos").read_batched_info(infos, keys)
+    for key in keys:
+        infos = [info.get(key) if isinstance(info, dict) else None for info in infos or ()]
+    return torch.tensor(np.array(infos, np.float32))
 
 def boxes(space: Space) -> list[spaces.Box]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return [box for part in (space.values() if isinstance(space, spaces.Dict) else space) for box in boxes(part)]
     return [space] if isinstance(space, spaces.Box) else []
 
+def derive_seed(seed: int, purpose: str) -> int:
+    """An independent seed for each purpose. With seed + i, runs 1 and 2 would share most of their envs."""
+    return int(np.random.SeedSequence(seed, spawn_key=tuple(purpose.encode())).generate_state(1)[0])
 
-class Envs:
-    """Steps envs in turn, and resets each as its episode ends."""
-
-    def __init__(self, envs: list, seeds: list[int], args: Args, limit: int | None) -> None:
-        refuse(not isinstance(envs[0], gym.Env) or "<Normalize" in str(envs[0]), "This kind of env")
-        limit = limit or (envs[0].spec and envs[0].spec.max_episode_steps) or 10_000  # episodes must end
-        envs = [gym.wrappers.TimeLimit(env, limit) for env in envs]
-        self.envs = [env if "<RecordEp" in str(env) else gym.wrappers.RecordEpisodeStatistics(env) for env in envs]
-        starts = [env.reset(seed=seed) for env, seed in zip(self.envs, seeds, strict=True)]
-        self.obs, self.infos = map(list, zip(*starts, strict=True))
-        self.args, self.returns = args, list[float]()  # of the episodes that have ended
-
-    def step(self, actions: Array, playing: Array | None = None) -> list[list]:
-        outcomes: list[tuple] = []
-        for i, env in enumerate(self.envs):
-            if playing is not None and not playing[i]:
-                outcomes.append((0.0, self.obs[i], False, False, False, {}))
-                continue
-            obs, reward, terminated, truncated, info = env.step(actions[i])
-            outcomes.append((reward, copy.deepcopy(obs), terminated, truncated, True, dict(info)))
-            if terminated or truncated:
-                refuse("episode" not in info, "Scoring a cut episode")
-                self.returns.append(float(info["episode"]["r"]))
-                obs, info = env.reset()
-            self.obs[i], self.infos[i] = obs, info
-        return [list(column) for column in zip(*outcomes, strict=True)]
-
-
-class Run(AbstractContextManager):
-    """Makes the envs and the agent, logs, and at the end saves and evaluates."""
-
-    def __init__(self, args: Args, on_iteration: Callable | None, **functions: Callable | None) -> None:
-        names = "resume init_from evaluate render capture_video compile log_info env_wrappers native_envs async_envs"
-        for name in names.split():
-            refuse(getattr(args, name), "--" + name.replace("_", "-"))
-        refuse({args.eval_every, args.checkpoint_every} - {0, 100_000}, "Evaluating or saving on the way")
-        torch.backends.cudnn.deterministic = args.torch_deterministic
-        torch.set_num_threads(int(os.getenv("OMP_NUM_THREADS", 1)))
-        for seed in (random.seed, np.random.seed, torch.manual_seed):
-            seed(derive_seed(args.seed, "globals"))
-        self.args, self.on_iteration, self.env_fn = args, on_iteration, functions["env_fn"] or partial(make_env, args)
-        self.eval_env_fn: Callable = functions["eval_env_fn"] or self.env_fn
-        seeds = [derive_seed(args.seed, f"env {i}") for i in range(args.num_envs)]
-        self.envs = Envs([self.env_fn() for _ in seeds], seeds, args, args.max_episode_steps)
-        env = self.envs.envs[0]
-        self.spaces = env.observation_space, env.action_space
-        model = functions["model_fn"] and functions["model_fn"](*self.spaces, args)
-        self.agent = (functions["agent_fn"] or Agent)(*self.spaces, args, model)
-
-        self.config = asdict(args) | {name: str(x).split(" at 0x")[0] for name, x in functions.items() if x}
-        if functions["env_fn"]:
-            self.config["env_id"] = env.spec.id if env.spec else type(env.unwrapped).__name__
-        self.config["script_hash"] = sha256(Path(__file__).read_bytes()).hexdigest()
-        name = f"{self.config['env_id']}__{args.exp_name}__{args.seed}__{time.time_ns()}"
-        self.dir = self.agent.run_dir = Path(args.run_dir or f"runs/{name}")
-        require(not any(self.dir.glob("*")), f"{self.dir} is not empty. Give another --run-dir.")
-        self.board = SummaryWriter(self.dir)
-        self.write("config.json", self.config)
-        if args.track:
-            import wandb
-
-            place = args.wandb_entity, args.wandb_project_name
-            self.wandb = wandb.init(*place, group=args.wandb_group, name=name, config=self.config)
-        device = "no GPU, so cpu" if args.cuda and self.agent.device.type == "cpu" else self.agent.device
-        print(f"Without plainpg, so saving only at the end | {device} | {self.dir}")
-        self.bar, self.start, self.logged = tqdm(total=args.total_steps), time.perf_counter(), 0
-
-    def record(self, metrics: dict[str, float]) -> None:
-        agent, args, step, returns = self.agent, self.args, self.agent.global_step, self.envs.returns
-        seconds, last = time.perf_counter() - self.start, step >= args.total_steps
-        metrics["charts/SPS"] = step / seconds
-        if len(returns) > self.logged:
-            metrics["charts/episodic_return"] = fmean(returns[self.logged :])
-            metrics["charts/episodic_return_100"] = recent = fmean(returns[-100:])
-            self.bar.set_postfix(refresh=False, mean_return=recent)
-        ours = len(metrics)
-        if self.on_iteration:
-            self.on_iteration(agent, metrics)
-        if last:
-            self.finish(metrics, seconds)
-        if last or len(metrics) > ours or (args.log_every and step // args.log_every > self.bar.n // args.log_every):
-            self.logged, row = len(returns), metrics | {"global_step": step}
-            self.write("metrics.jsonl", row)
-            for name, x in metrics.items():
-                self.board.add_scalar(name, x, step)
-            if args.track:
-                self.wandb.log(row, step)
-        self.bar.update(step - self.bar.n)
-
-    def finish(self, metrics: dict[str, float], seconds: float) -> None:
-        agent, args, returns = self.agent, self.args, self.envs.returns
-        summary = {"global_step": agent.global_step, "train_seconds": seconds}
-        if args.save_model:
-            saved: dict = {"algorithm": ALGORITHM, "config": json.dumps(self.config, default=str)}
-            saved["modules"] = {name: x.state_dict() for name, x in vars(agent).items() if hasattr(x, "state_dict")}
-            torch.save(saved | summary | {"spaces": [*map(pack_space, self.spaces)]}, self.dir / "checkpoint.pt")
-        if args.eval_episodes:
-            seed = derive_seed(args.seed, "evaluation")
-            mean = fmean(evaluate(agent, self.eval_env_fn(), args.eval_episodes, seed, args.eval_deterministic))
-            summary["eval_return"] = metrics["eval/return"] = mean
-            tqdm.write(f"evaluation return {mean:,.2f}")
-        self.write("summary.json", summary | {"train_return": fmean(returns[-100:]) if returns else None})
-
-    def write(self, name: str, content: dict) -> None:
-        with (self.dir / name).open("a") as file:
-            print(json.dumps(content, default=str), file=file)
-
-    def __exit__(self, *error: object) -> None:
-        for opened in (self.bar, self.board, *self.envs.envs):
-            opened.close()
-        if self.args.track:
-            self.wandb.finish(int(any(error)))
-
-
-def evaluate(agent: Agent, env: gym.Env, episodes: int, seed: int, deterministic: bool = True) -> list[float]:
-    limit = agent.args.max_episode_steps or (env.spec and env.spec.max_episode_steps) or 10_000  # some never end
-    envs, first = Envs([env], [seed], agent.args, limit), True
-    agent.model.eval()
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
-        while len(envs.returns) < episodes:
-            outcome = envs.step(agent.predict_batch(envs.obs, deterministic, first))
-            first = outcome[2][0] or outcome[3][0]  # terminated or truncated
-    agent.model.train()
-    return envs.returns
-
-
-def load(
-    run_dir: str | Path, model_fn: Callable | None = None, device: str = "cpu", agent_fn: Callable | None = None
-) -> Agent:
-    saved = torch.load(Path(run_dir, "checkpoint.pt"), map_location="cpu", weights_only=True)
-    refuse("modules" not in saved, "This checkpoint")
-    config = json.loads(saved["config"]) | {"device": device}
-    for name, function in {"model_fn": model_fn, "agent_fn": agent_fn}.items():
-        require(function or name not in config, f"This run needs its {name}.")
-    args = Args(norm_activation="relu")  # for runs older than that flag
-    vars(args).update(config)
-    given = unpack_space(*saved["spaces"][0]), unpack_space(*saved["spaces"][1]), args
-    with torch.random.fork_rng():
-        agent = (agent_fn or Agent)(*given, model_fn and model_fn(*given))
-    for name, state in saved["modules"].items():
-        getattr(agent, name).load_state_dict(state)
-    agent.global_step = saved["global_step"]
-    return agent
-
-
-def pack_space(space: Space) -> tuple:
-    """As plain data, which loads without running any code."""
-    if isinstance(space, spaces.Dict):
-        return "Dict", [(key, pack_space(part)) for key, part in space.items()]
-    if isinstance(space, spaces.Tuple):
-        return "Tuple", [pack_space(part) for part in space]
-    sizes = [getattr(space, name) for name in ("low", "high", "nvec", "n", "start") if hasattr(space, name)]
-    return type(space).__name__, *(np.array(x).tolist() for x in sizes), str(space.dtype)
-
-
-def unpack_space(kind: str, *x: list) -> Space:
-    if kind == "Dict":
-        return spaces.Dict([(key, unpack_space(*part)) for key, part in x[0]])
-    if kind == "Tuple":
-        return spaces.Tuple(unpack_space(*part) for part in x[0])
-    if kind == "Box":
-        return spaces.Box(*(np.array(y, x[2]) for y in x[:2]), dtype=x[2])  # type: ignore
-    return spaces.MultiBinary(x[0]) if kind == "MultiBinary" else getattr(spaces, kind)(x[0], start=x[1], dtype=x[2])
-
-
-def get_state(agent: Agent) -> dict:
-    return copy.deepcopy({name: x for name, x in vars(agent).items() if name not in agent.UNSAVED})
-
-
-def set_state(agent: Agent, state: dict) -> None:
-    vars(agent).update(copy.deepcopy(state))
-
-
-def read_info(infos: Extra, *keys: str) -> Array:
-    """Each env's info[key][key]..., or NaN if there is none."""
-    for key in keys:
-        infos = [info.get(key) if isinstance(info, dict) else None for info in infos or ()]
-    return np.array(infos, float)
-
+def own_streams(seed: int, device: torch.device) -> ExitStack:
+    """Seeds Python, NumPy and torch. When it is left, they go on from where they were."""
+    restore = ExitStack()
+    restore.callback(random.setstate, random.getstate())
+    restore.callback(np.random.set_state, np.random.get_state())
+    restore.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type))
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)  # a CPU run touches no GPU
+    return restore
 
 def main(argv: list[str] | None = None, args_type: type[Args] = Args, **train_keywords: Callable) -> None:
-    registry = ConstructorRegistry()  # so that a count may be 1e5, and a dict JSON
+    words, registry = sys.argv[1:] if argv is None else argv, ConstructorRegistry()  # a count may be 1e5, a dict JSON
     count = PrimitiveConstructorSpec(1, "INT", lambda x: int(f"{float(x[0]):.17g}"), np.isscalar, lambda x: [str(x)])
     table = PrimitiveConstructorSpec(1, "JSON", lambda x: json.loads(x[0]), lambda x: True, lambda x: [str(x)])
-    registry.primitive_rule(lambda field: {int: count, dict: table}.get(field.type))
+    registry.primitive_rule(lambda field: {int: count, dict: table}.get(getattr(field.type, "__origin__", field.type)))
     try:
-        train(tyro.cli(args_type, args=argv, registry=registry), **train_keywords)
+        args = tyro.cli(args_type, args=plainpg.respell(words, args_type) if plainpg else words, registry=registry)
+        args.typed = [re.sub("^--(no[-_])?|=.*", "", word).replace("-", "_") for word in words if word[:2] == "--"]
+        if args.evaluate and plainpg:
+            return plainpg.evaluate_saved(args, train_keywords, read_checkpoint, make_agent, new_env, evaluate)
+        train(args, **train_keywords)
     except UserError as error:
         raise SystemExit(f"error: {error}") from None
-
-
-# ---- Hand-over: where plainpg is installed, it replaces "Running alone". Delete this block to undo that. ----
-
-with suppress(ImportError):
-    from plainpg.script import stand_ins
-
-    globals().update(stand_ins(globals(), checksum="d2e40cc7"))
 
 if __name__ == "__main__":
     main()

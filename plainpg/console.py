@@ -19,12 +19,13 @@ def digits(x: float) -> str:
 
 
 class Warnings:
-    """A run's warnings. Each kind is printed once, and kept for its summary."""
+    """Prints each kind of warning once, and adds it to the list that a run's summary keeps."""
 
-    def __init__(self, given: dict[str, str]) -> None:
-        self.given = dict(given)
+    def __init__(self, messages: list[str], kinds: list[str]) -> None:
+        self.messages, self.kinds = messages, kinds
 
     def __call__(self, kind: str, message: str) -> None:
-        if kind not in self.given:
-            self.given[kind] = message
+        if kind not in self.kinds:
+            self.kinds.append(kind)
+            self.messages.append(message)
             say(f"warning: {message}")

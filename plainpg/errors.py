@@ -1,7 +1,5 @@
 """The exceptions that users meet."""
 
-import numpy as np
-
 
 class UserError(ValueError):
     """A fault that the user can mend. The command line prints its message, without a traceback."""
@@ -14,11 +12,6 @@ class Stop(Exception):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
-
-
-def require_finite(x: np.ndarray, source: str, step: int, fix: str = "Check the env.") -> None:
-    if np.count_nonzero(np.isfinite(x)) < x.size:  # faster than .all()
-        raise UserError(f"NaN or infinite {source} at step {step}. {fix} Any checkpoint is intact.")
 
 
 def flag(name: str) -> str:

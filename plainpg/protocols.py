@@ -1,18 +1,24 @@
 """All that the package may touch of a script. It imports none, and a user's copy is as good as ours."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import Field
 from pathlib import Path
-from typing import ClassVar, Protocol, Self
+from types import SimpleNamespace
+from typing import ClassVar, Protocol, Self, TypedDict
 
 import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
 
 AnyEnv = gym.Env | gym.vector.VectorEnv
-Rows = Sequence | np.ndarray | dict  # an entry for each env, in a list or a vector env's batch
+Rows = Sequence | np.ndarray | Tensor | dict  # an entry for each env, in a list or a vector env's batch
 Metrics = dict[str, float]
+Functions = dict[str, Callable | None]  # env_fn, model_fn, agent_fn, eval_env_fn and on_iteration
+Episode = TypedDict("Episode", {"step": int, "return": float, "length": int, "info": dict})  # the info is its last
 
 
 class Args(Protocol):
@@ -35,6 +41,7 @@ class Args(Protocol):
     num_workers: int | None
     obs_encoding: str
     norm_obs: bool
+    action_masks: bool
     exp_name: str
     seed: int
     torch_deterministic: bool
@@ -48,6 +55,7 @@ class Args(Protocol):
     eval_every: int
     eval_episodes: int
     eval_deterministic: bool
+    eval_envs: dict[str, dict]
     capture_video: bool
     track: bool
     wandb_project_name: str
@@ -58,45 +66,67 @@ class Args(Protocol):
     init_from: str | None
     evaluate: str | None
     render: bool
+    typed: list[str]  # the fields that the command line named
 
     @property
     def total_steps(self) -> int: ...
 
 
 class Batch(Protocol):
-    obs: np.ndarray
-    action: np.ndarray
-    reward: np.ndarray
-    live: np.ndarray
+    obs: Tensor
+    action: Tensor
+    reward: Tensor
+    live: Tensor
+    advantage: Tensor
 
     def __getitem__(self, index: object) -> Self: ...
+    def map(self, function: Callable) -> Self: ...
 
 
 class Policy(Protocol):
-    def sample(self) -> Tensor: ...
+    def mode(self) -> Tensor: ...
     def log_prob(self, action: Tensor) -> Tensor: ...
 
 
-class Normaliser(Protocol):
-    def __call__(self, x: Tensor) -> Tensor: ...
-
-
 class Encoder(Protocol):
+    space: gym.Space
     shape: tuple[int, ...]
-    dtype: np.dtype
-    is_image: bool
-    reading: str
+    dtype: torch.dtype
+    standardised: bool
 
-    def __call__(self, batch: Rows, step: int = 0) -> np.ndarray: ...
+    def __call__(self, batch: Rows) -> Tensor: ...
+
+
+class Envs(Protocol):
+    """A script's own, or the workers or the vector env that stand behind the same interface."""
+
+    observation_space: gym.Space
+    action_space: gym.Space
+    num_envs: int
+    obs: Rows
+    infos: Rows
+    starting: Rows
+    ended: list[Episode]
+
+    def reset(self, seeds: list[int], global_step: int = 0) -> None: ...
+    def masks(self) -> Rows | None: ...
+    def step(self, actions: Rows, *playing: Tensor) -> tuple: ...
+    def call(self, name: str, *args: object, **kwargs: object) -> tuple: ...
+    def get_attr(self, name: str) -> tuple: ...
+    def set_attr(self, name: str, values: object) -> None: ...
+    def close(self) -> None: ...
+
+
+class Head(Protocol):
+    def to_env(self, action: Tensor) -> Tensor: ...
 
 
 class Model(Protocol):
-    head: nn.Module
-    obs_normaliser: Normaliser | None
-    training: bool
+    head: Head
+    obs_normaliser: nn.Module | None
 
-    def train(self, mode: bool = True) -> Self: ...
-    def parameters(self) -> Iterator[nn.Parameter]: ...
+    def value(self, obs: Tensor) -> Tensor: ...
+    def parameters(self) -> Sequence[nn.Parameter]: ...
     def state_dict(self) -> dict[str, Tensor]: ...
 
 
@@ -110,30 +140,58 @@ class Agent(Protocol):
     model: Model
     added: nn.ModuleList
     optimizer: torch.optim.Optimizer
+    envs: Envs
+    rollout: list[Batch]
     awaiting: Batch | None
-    starting: np.ndarray
+    latest: SimpleNamespace
     global_step: int
-    run_dir: Path | None
 
+    def new_step(self, obs: Rows, masks: Rows | None) -> Batch: ...
     def policy(self, step: Batch, training: bool) -> Policy: ...
     def forward(self, batch: Batch) -> tuple[Policy, Tensor]: ...
-    def loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]: ...
-    def gradient_step(self, batch: Batch) -> dict[str, Tensor]: ...
-    def predict_batch(self, obs: Rows, deterministic: bool, *, first: np.ndarray | bool, **masks: Rows) -> Rows: ...
+    def predict_batch(self, obs: Rows, deterministic: bool, masks: Rows | None, first: Rows) -> Rows: ...
     def anneal(self, progress: float) -> None: ...
-    def samples(self, steps: Batch) -> Batch: ...
-    def tensor(self, x: np.ndarray) -> Tensor: ...
-    def state_dict(self) -> dict[str, object]: ...
-    def load_state_dict(self, state: Mapping[str, object]) -> None: ...
+    def eval_mode(self) -> ExitStack: ...
+    def tensor(self, x: Rows) -> Tensor: ...
+    def state_dict(self) -> dict: ...
 
 
-class Script(Protocol):
-    """A script's globals."""
+NewEnv = Callable[[Callable | None, Args, bool], AnyEnv]  # a script's `new_env`
+Evaluate = Callable[[Agent, AnyEnv, int, int, bool], list[float]]  # and its `evaluate`
 
-    __file__: str
-    ALGORITHM: str
-    make_env: Callable[[Args], AnyEnv]
-    train: Callable[..., Agent]
-    Args: type[Args]
-    Agent: type[Agent]
-    Batch: type[Batch]
+
+class Run(Protocol):
+    agent: Agent
+    args: Args
+    functions: Functions
+    config: dict
+    dir: Path
+    progress: SimpleNamespace
+    extras: list["Extra"]
+    board: SummaryWriter
+    bar: tqdm
+    began: float  # the moment from which training's seconds count
+
+    def due(self, every: int) -> bool: ...
+    def evaluate(self) -> Metrics: ...
+    def save(self, name: str) -> None: ...
+    def write(self, name: str, content: bytes) -> None: ...
+
+
+class Extra:
+    """An addition to a script's `Run`, which calls these in this order. It is made before anything is written."""
+
+    name: ClassVar[str]  # of its state in a checkpoint
+
+    def start(self) -> None:
+        """Once the directory has its first checkpoint."""
+
+    def record(self, metrics: Metrics, episodes: list[Episode]) -> bool:
+        """After each update and any evaluation. It may add metrics, and says whether they need a row now."""
+        return False
+
+    def report(self, row: Metrics) -> None:
+        """After logging and saving. The row is empty if none was due."""
+
+    def state_dict(self) -> dict:
+        return {}

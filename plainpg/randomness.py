@@ -27,7 +27,7 @@ def derive_seed(seed: int, purpose: str) -> int:
 def seed_globals(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
 
 
 def get_random_state(device: torch.device) -> RandomState:
@@ -44,17 +44,14 @@ def set_random_state(state: RandomState, device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(state.devices[device.type], device)
 
 
-# Seeding torch seeds every device, so the streams of all that an agent has used need putting back.
-devices_in_use: set[torch.device] = set()
-
-
 @contextmanager
 def separate_streams(seed: int, device: torch.device) -> Iterator[None]:
     """Draw from streams of this seed, and leave those of training as they were."""
-    states = {x: get_random_state(x) for x in {device, *devices_in_use}}
-    seed_globals(int(seed))
+    state = get_random_state(device)
+    seed_globals(seed)
+    if device.type != "cpu":
+        torch.manual_seed(seed)
     try:
         yield
     finally:
-        for x, state in states.items():
-            set_random_state(state, x)
+        set_random_state(state, device)

@@ -1,1 +1,1 @@
-"""The command line: its spellings, the ranges of its values, and merging it with a saved run."""
+"""The command line: its spellings, the ranges of its values, what saved runs add to it, and --evaluate."""

@@ -1,5 +1,6 @@
 """Refuses arguments that are out of range, or that do not go together."""
 
+import ast
 import json
 import math
 from dataclasses import fields
@@ -11,7 +12,8 @@ import numpy as np
 from ..console import say
 from ..errors import UserError, flag, require
 from ..protocols import Args
-from ..runs.packing import pack
+from ..runs.migration import FIRST_IMAGE_RULE
+from .spellings import LITERAL
 
 # By name, for whichever scripts have the field.
 RANGES = {
@@ -36,13 +38,15 @@ def check_args(args: Args) -> None:
             inside = all(x is None or low <= x <= high for x in np.ravel(getattr(args, name, [])))
             require(inside, f"{flag(name)} must be {allowed}.")
     for field in fields(args):
-        if get_origin(field.type) is Literal:
+        if get_origin(field.type) is Literal and getattr(args, field.name) != FIRST_IMAGE_RULE:
             choices = get_args(field.type)
             require(getattr(args, field.name) in choices, f"{flag(field.name)} must be one of {choices}.")
     require(args.evaluate or not args.render, "--render needs --evaluate DIR. To watch training, use --capture-video.")
     require(not (args.resume and args.evaluate), "Give --resume or --evaluate, not both.")
     for key in OUR_EPISODE_METRICS.intersection(args.log_info):
         raise UserError(f"--log-info {key} would overwrite charts/episodic_{key}. Rename the key in a wrapper.")
+    are_kwargs = all(isinstance(kwargs, dict) for kwargs in args.eval_envs.values())
+    require(are_kwargs, '--eval-envs takes env kwargs by name, such as \'{"heavy": {"g": 15}}\'.')
     if not (args.resume or args.evaluate):  # a saved run brings its own batch size
         check_budget(args)
 
@@ -52,13 +56,21 @@ def make_plain(args: Args) -> None:
     for field in fields(args):
         value = getattr(args, field.name)
         try:
-            plain = pack(str(value) if isinstance(value, Path) else value)
+            plain = ast.literal_eval(value[LITERAL]) if isinstance(value, dict) and LITERAL in value else as_plain(value)
             json.dumps(plain)
         except (TypeError, ValueError):
-            raise UserError(f"{flag(field.name)} {value!r} is not plain data. Pass it inside env_fn.") from None
+            raise UserError(f"{flag(field.name)} must be plain data. Pass anything else inside env_fn.") from None
         if get_origin(field.type) is tuple:
             plain = tuple(plain) if isinstance(plain, list | tuple) else (plain,)
         setattr(args, field.name, plain)
+
+
+def as_plain(x: object) -> object:
+    if isinstance(x, dict):
+        return {as_plain(key): as_plain(value) for key, value in x.items()}
+    if isinstance(x, list | tuple):
+        return (list if isinstance(x, list) else tuple)(map(as_plain, x))
+    return x.item() if isinstance(x, np.generic) else str(x) if isinstance(x, Path) else x
 
 
 def check_budget(args: Args) -> None:

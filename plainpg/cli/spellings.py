@@ -6,10 +6,10 @@ import re
 from contextlib import suppress
 from typing import get_origin, get_type_hints
 
-from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
-
 from ..errors import UserError, flag
 from ..protocols import Args
+
+LITERAL = "<python>"  # `check_args` reads what a dict holds under this key
 
 
 def respell(argv: list[str], args_type: type[Args]) -> list[str]:
@@ -32,28 +32,22 @@ def respell(argv: list[str], args_type: type[Args]) -> list[str]:
 
 
 def respell_value(word: str, kind: object) -> list[str]:
+    if dict in (kind, get_origin(kind)):
+        return [as_json(word)]
     if kind == tuple[int, ...]:
         return re.findall(r"[^][(),\s]+", word)
     if kind == tuple[str, ...] and word.startswith(("[", "(")):
         quoted = [text for _, text in re.findall(r"""(['"])(.*?)\1""", word)]
         return quoted or word.strip("[]()").replace(",", " ").split()
-    is_float = re.fullmatch(r"\d+\.?\d*[eE]\+?\d\d?|\d+\.0*", word)
-    if kind in (int, int | None) and is_float and float(word).is_integer():
-        return [f"{float(word):.0f}"]
     return [word]
 
 
-def parse_dict(words: list[str]) -> dict:
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError):
-            if isinstance(parsed := parse(words[0]), dict):
-                return parsed
-    raise UserError("""expected a JSON or Python dict, such as '{"is_slippery": false}'""")
-
-
-def dict_registry() -> ConstructorRegistry:
-    """Has tyro take a dict as one word."""
-    registry = ConstructorRegistry()
-    spec = PrimitiveConstructorSpec(1, "DICT", parse_dict, lambda x: True, lambda x: [repr(x)])
-    registry.primitive_rule(lambda field: spec if dict in (field.type, get_origin(field.type)) else None)
-    return registry
+def as_json(word: str) -> str:
+    """A script reads a dict as JSON. A Python one may hold tuples and numbers as keys, so it passes through as text."""
+    with suppress(ValueError):
+        if isinstance(json.loads(word), dict):
+            return word
+    with suppress(ValueError, SyntaxError, TypeError):
+        if isinstance(ast.literal_eval(word), dict):
+            return json.dumps({LITERAL: word})
+    raise UserError("""Expected a JSON or Python dict, such as '{"is_slippery": false}'""")

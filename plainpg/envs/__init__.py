@@ -1,4 +1,4 @@
-"""Making, stepping, scoring and evaluating on anybody's envs."""
+"""Making, recording, batching and filming anybody's envs."""
 
 from .multi_agent import from_pettingzoo
 

@@ -1,4 +1,4 @@
-"""Makes an env, through the script's `make_env` or the user's function, and explains what goes wrong."""
+"""Calls the script's `make_env` or the user's function, explains what goes wrong, and applies --env-wrappers."""
 
 import copy
 import importlib
@@ -8,114 +8,105 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
-from typing import cast
+from contextlib import contextmanager
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvCreator, EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from ..errors import UserError, require
 from ..protocols import AnyEnv, Args
-from .wrappers import wrap
+from .scores import with_tally
+from .simulators import as_known_kind
+from .spaces import check_supported
+from .wrappers import UNSAVED_STATISTICS, keeps_statistics, wrap
 
 PETTINGZOO = "is a PettingZoo env. Train on it with examples/ppo_multi_agent.py, or plainpg.envs.from_pettingzoo."
+MOST_SEPARATE_ENVS = 65_536
+DEFAULT_ENV_IDS = ("CartPole-v1", "HalfCheetah-v5")
+mujoco_has_warned = False
+
+
+class Prepared:
+    """An env_fn whose envs `call_and_wrap` has already seen to."""
+
+    def __call__(self) -> AnyEnv:
+        raise NotImplementedError
+
+
+def parameters(function: Callable) -> dict[str, inspect.Parameter]:
+    try:
+        return {x.name: x for x in inspect.signature(function).parameters.values() if x.kind != x.VAR_POSITIONAL}
+    except ValueError:  # some built-ins have no signature
+        return {}
 
 
 def takes_args(env_fn: Callable) -> bool:
     """An env_fn with a required parameter named `args` is called as `make_env` is."""
-    try:
-        parameter = inspect.signature(env_fn).parameters.get("args")
-    except ValueError:  # some built-ins have no signature
-        return False
-    return bool(
-        parameter and parameter.kind == parameter.POSITIONAL_OR_KEYWORD and parameter.default is parameter.empty
-    )
+    return "args" in parameters(env_fn) and parameters(env_fn)["args"].default is inspect.Parameter.empty
 
 
-class EnvMaker:
-    """Call it for a new env. It can be pickled, for a worker."""
+def call_and_wrap(env_fn: Callable | None, make_env: Callable, args: Args, training: bool) -> AnyEnv:
+    if isinstance(env_fn, Prepared):
+        return env_fn()
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    role = {"training": training} if "training" in parameters(env_fn or make_env) else {}
+    with mujoco_warning_once():
+        if env_fn:
+            made = env_fn(args=copy.deepcopy(args), **role) if takes_args(env_fn) else env_fn(**role)
+        else:
+            made = make_by_id(lambda args: make_env(args, **role), copy.deepcopy(args))
+    require(not hasattr(made, "possible_agents") or isinstance(made, gym.Env), f"{type(made).__name__} {PETTINGZOO}")
+    env = as_known_kind(made)
+    if training and env_fn and not takes_args(env_fn) and args.env_id in DEFAULT_ENV_IDS and not args.resume:
+        args.env_id = getattr(env.spec, "id", type(getattr(made, "unwrapped", made)).__name__)  # not one it never saw
 
-    def __init__(self, make_env: Callable[[Args], AnyEnv], args: Args, env_fn: Callable | None) -> None:
-        self.make_env, self.args, self.env_fn = make_env, args, env_fn
-        self.specs = specs_for_workers(args.env_id) if args.async_envs else {}
-        self.has_made_mujoco = False
-
-    def like(self, env_fn: Callable | None) -> "EnvMaker":
-        other = copy.copy(self)
-        other.env_fn = env_fn
-        return other
-
-    def __call__(self, render_mode: str | None = None) -> AnyEnv:
-        if os.getcwd() not in sys.path:
-            sys.path.append(os.getcwd())
-        for env_id, spec in self.specs.items():
-            gym.registry.setdefault(env_id, spec)
-        with mujoco_silenced(self.has_made_mujoco):
-            env = self.make(render_mode)
-        self.has_made_mujoco = "mujoco" in sys.modules
-        return self.add_wrappers(env)
-
-    def make(self, render_mode: str | None) -> AnyEnv:
-        args = copy.copy(self.args)
-        args.env_kwargs = args.env_kwargs | ({"render_mode": render_mode} if render_mode else {})
-        if self.env_fn:
-            return self.env_fn(args) if takes_args(self.env_fn) else self.env_fn()
-        args.native_envs = args.native_envs and not render_mode
-        limit = args.env_kwargs.pop("max_episode_steps", None)
-        args.max_episode_steps = args.max_episode_steps or limit  # type: ignore[assignment]
-        if args.native_envs and args.max_episode_steps:
-            args.env_kwargs["max_episode_steps"] = args.max_episode_steps
-        with explained(args):
-            env = self.make_env(args)
-            if args.native_envs and "reward_clipping" in inspect.signature(type(env.unwrapped)).parameters:
-                env.close()  # ALE's clips by default, which spoils its scores
-                args.env_kwargs.setdefault("reward_clipping", False)
-                env = self.make_env(args)
-        return env
-
-    def add_wrappers(self, env: AnyEnv) -> AnyEnv:
-        args = self.args
-        limit = args.max_episode_steps if self.env_fn else None
-        if isinstance(env, VectorEnv):
-            fix = "--env-wrappers, --async-envs or, from env_fn, --max-episode-steps. Apply them to its envs in env_fn."
-            require(not (limit or args.env_wrappers or args.async_envs), f"A vector env cannot take {fix}")
-            return env
-        require(not hasattr(env, "possible_agents") or isinstance(env, gym.Env), f"{type(env).__name__} {PETTINGZOO}")
-        require(isinstance(env, gym.Env), f"Expected a Gymnasium Env or VectorEnv, but got {type(env)}.")
-        if limit:
-            env = gym.wrappers.TimeLimit(env, limit)
+    limit = args.max_episode_steps if env_fn else None
+    if isinstance(env, VectorEnv):
+        fix = "--env-wrappers, --async-envs or, from env_fn, --max-episode-steps. Apply them to its envs in env_fn."
+        require(not (limit or args.env_wrappers or args.async_envs), f"A vector env cannot take {fix}")
+    else:
+        fix = "Lower it, or use a vector env, as --native-envs does."
+        require(args.num_envs <= MOST_SEPARATE_ENVS, f"--num-envs {args.num_envs:,} is too many separate envs. {fix}")
+        if args.env_wrappers:
+            env = with_tally(gym.wrappers.TimeLimit(env, limit) if limit else env)
         for text in args.env_wrappers:
             env = wrap(env, text)
-        return env
+        check_supported(env.observation_space)
+    is_new = not args.resume and (args.env_wrappers or args.evaluate or (args.eval_episodes and not training))
+    require(not (is_new and keeps_statistics(env)), UNSAVED_STATISTICS)  # a run that has begun must still resume
+    return env
 
 
-def specs_for_workers(wanted: str) -> dict[str, EnvSpec]:
-    """A spawned worker knows nothing of what a notebook has registered: the wanted env, and any of its own classes."""
-    specs = {}
-    for env_id, spec in gym.registry.items():
-        if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-            with suppress(AttributeError):
-                specs[env_id] = replace(spec, entry_point=cast(EnvCreator, load_env_creator(spec.entry_point)))
-        elif env_id == wanted or getattr(spec.entry_point, "__module__", None) == "__main__":
-            specs[env_id] = spec
-    return specs
+def make_by_id(make_env: Callable[[Args], AnyEnv], args: Args) -> AnyEnv:
+    args.native_envs = args.native_envs and "render_mode" not in args.env_kwargs
+    limit = args.env_kwargs.pop("max_episode_steps", None)
+    args.max_episode_steps = args.max_episode_steps or limit  # type: ignore[assignment]
+    if args.native_envs and args.max_episode_steps:
+        args.env_kwargs["max_episode_steps"] = args.max_episode_steps
+    with explained(args):
+        env = make_env(args)
+        if args.native_envs and "reward_clipping" in parameters(type(env.unwrapped)):
+            env.close()  # ALE's clips by default, which spoils its scores
+            args.env_kwargs.setdefault("reward_clipping", False)
+            env = make_env(args)
+    return env
 
 
 @contextmanager
-def mujoco_silenced(silenced: bool) -> Iterator[None]:
+def mujoco_warning_once() -> Iterator[None]:
     """MuJoCo would repeat its warnings about a model for every copy of the env."""
-    if not silenced:
-        yield
-        return
-    mujoco = importlib.import_module("mujoco")
-    handler = mujoco.get_mju_user_warning()
-    mujoco.set_mju_user_warning(lambda message: None)
+    global mujoco_has_warned
+    mujoco = importlib.import_module("mujoco") if mujoco_has_warned else None
+    if mujoco:
+        handler = mujoco.get_mju_user_warning()
+        mujoco.set_mju_user_warning(lambda message: None)
     try:
         yield
     finally:
-        mujoco.set_mju_user_warning(handler)
+        mujoco_has_warned = "mujoco" in sys.modules
+        if mujoco:
+            mujoco.set_mju_user_warning(handler)
 
 
 @contextmanager
@@ -137,7 +128,7 @@ def explained(args: Args) -> Iterator[None]:
         raise UserError(f"--env-id {env_id} is not registered. {fix}") from error
     except TypeError as error:
         unknown = any(f"keyword argument '{key}'" in str(error) for key in args.env_kwargs)
-        require(not unknown, f"--env-kwargs: {error}")
+        require(not unknown, f"--env-kwargs: {str(error).partition(' was raised from')[0]}")  # the rest may hold a secret
         raise
 
 

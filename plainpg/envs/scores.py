@@ -1,82 +1,57 @@
-"""Keeps the true score of each env's episode."""
+"""Keeps the true score of one env's episode, beneath the wrappers that would change it."""
 
-from typing import NamedTuple
+from typing import SupportsFloat
 
+import gymnasium as gym
 import numpy as np
 
-from ..errors import UserError
-from .infos import Infos, read_info
+from .wrappers import find_layer, layers
+
+KEEP_ABOVE = ("RecordEpisodeStatistics", "Monitor", "NormalizeReward")  # what lies beneath these is the true env
 
 
-class Episode(NamedTuple):
-    step: int  # of the run, at its end
-    total: float  # its return, in the env's units
-    length: int
-    success: float  # NaN if the env does not say
-    sums: tuple[float, ...] = ()  # of each key of --log-info; NaN for one that no info has held
+class Score:
+    def __init__(self) -> None:
+        self.total: float | np.ndarray = 0.0
+        self.reported: dict = {}  # the env's own info["episode"], at the last end
+        self.has_reported = self.is_a_life = False
+        self.may_restart = self.has_restarted = True
 
 
-def mean_sums(episodes: list[Episode], keys: tuple[str, ...]) -> dict[str, float]:
-    """Each key's mean sum. A step without the key counts as 0, but a key that was never given has no mean."""
-    means = {}
-    for column, key in enumerate(keys):
-        sums = np.array([episode.sums[column] for episode in episodes if episode.sums])
-        if not np.isnan(sums).all():
-            means[key] = float(np.nan_to_num(sums).mean())
-    return means
+class Tally(gym.Wrapper):
+    """Sums the rewards, and notes whether a reset comes this far: after a lost life, it does not.
 
-
-class Scorer:
-    """Counts returns and lengths, but an env's own info["episode"] outranks the count.
-
-    An env that `reports` also knows best where episodes end: a lost life is no end.
+    An env's own info["episode"] outranks the sum. One that gives it also knows best where its episodes end.
     """
 
-    def __init__(self, num_envs: int, keys: tuple[str, ...], reports: bool) -> None:
-        self.keys, self.reports = keys, reports
-        self.totals, self.lengths = np.zeros(num_envs), np.zeros(num_envs, int)
-        self.sums = np.zeros((num_envs, len(keys)))
-        self.seen = np.zeros(len(keys), bool)  # whether any info has held each key
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self._score = Score()
 
-    def clear(self, rows: np.ndarray | slice) -> None:
-        self.totals[rows] = self.lengths[rows] = self.sums[rows] = 0
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
+        score = self._score
+        if score.may_restart and (seed is not None or not score.is_a_life):
+            score.total, score.reported, score.has_restarted = 0.0, {}, True
+        return self.env.reset(seed=seed, options=options)
 
-    def add(self, reward: np.ndarray, live: np.ndarray, infos: Infos) -> None:
-        self.totals += reward
-        self.lengths += live
-        for column, key in enumerate(self.keys):
-            try:
-                values = read_info(infos, key)
-            except (TypeError, ValueError):
-                raise UserError(f'--log-info {key}: info["{key}"] is not one number. Sum it in a wrapper.') from None
-            given = live & ~np.isnan(values)
-            self.sums[given, column] += values[given]
-            self.seen[column] |= given.any()
-
-    def finish(self, ended: np.ndarray, truncated: np.ndarray, infos: Infos, step: int) -> dict[int, Episode]:
-        """The episodes that are truly over, by their env's row."""
-        if not isinstance(infos, dict):  # the others are not worth reading
-            infos = [info if over else None for info, over in zip(infos, ended, strict=True)]
-        totals, lengths = read_number(infos, "episode", "r"), read_number(infos, "episode", "l")
-        reported = ~np.isnan(totals) | ~np.isnan(lengths)
-        self.reports |= bool((ended & reported).any())
-        if self.reports:
-            ended = ended & (reported | truncated)
-        totals = np.where(np.isnan(totals), self.totals, totals)
-        lengths = np.where(np.isnan(lengths), self.lengths, lengths)
-        success = np.fmax(read_number(infos, "is_success"), read_number(infos, "success")) + np.zeros(len(ended))
-
-        rows = np.flatnonzero(ended)
-        columns = totals[rows], lengths[rows].astype(int), success[rows], np.where(self.seen, self.sums[rows], np.nan)
-        scores = zip(rows.tolist(), *(column.tolist() for column in columns), strict=True)
-        episodes = {row: Episode(step, total, length, won, tuple(sums)) for row, total, length, won, sums in scores}
-        self.clear(rows)
-        return episodes
+    def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, dict]:
+        outcome = self.env.step(action)
+        score = self._score
+        score.total = score.total + (outcome[1] if type(outcome[1]) is float else np.asarray(outcome[1], float))
+        if len(outcome) == 5 and (outcome[2] or outcome[3]):
+            own = outcome[4].get("episode")
+            score.reported = own if isinstance(own, dict) and np.size(own.get("r", ())) == 1 else {}
+            score.is_a_life = score.has_reported and not (score.reported or outcome[3])
+            score.has_reported |= bool(score.reported)
+        return outcome
 
 
-def read_number(infos: Infos, *keys: str) -> np.ndarray:
-    """NaN where it is not one number, as the return of several objectives is not. Our own count then stands."""
-    try:
-        return read_info(infos, *keys)
-    except (TypeError, ValueError):
-        return np.array(np.nan)
+def with_tally(env: gym.Env) -> gym.Env:
+    """The env, with a Tally beneath the innermost of KEEP_ABOVE, or else outermost."""
+    if find_layer(env, Tally):
+        return env
+    above = [x for x in layers(env) if isinstance(x, gym.Wrapper) and type(x).__name__ in KEEP_ABOVE]
+    if not above:
+        return Tally(env)
+    above[-1].env = Tally(above[-1].env)
+    return env

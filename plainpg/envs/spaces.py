@@ -1,24 +1,16 @@
-"""Walking through nested spaces and their values, and keeping them as plain data."""
+"""Walking through nested spaces and their values, and checking the values."""
 
 from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar, cast
 
-import gymnasium as gym
 import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from ..errors import UserError
+from ..errors import UserError, require
 
 Keys = tuple[Hashable, ...]  # the way to one part of a nested value
 Nested = TypeVar("Nested")
-
-
-def spaces_of(env: gym.Env | gym.vector.VectorEnv) -> tuple[Space, Space]:
-    """The observation and action spaces of one env."""
-    if isinstance(env, gym.vector.VectorEnv):
-        return env.single_observation_space, env.single_action_space
-    return env.observation_space, env.action_space
 
 
 def leaves(space: Space, keys: Keys = ()) -> list[tuple[Keys, Space]]:
@@ -70,33 +62,30 @@ def from_lists(space: Space, value: object) -> object:
     return assemble(space, (np.array(pick(value, keys), part.dtype)[()] for keys, part in leaves(space)))
 
 
-def pack_space(space: Space) -> tuple:
-    match space:
-        case spaces.Box():
-            return "Box", space.low.tolist(), space.high.tolist(), str(space.dtype)
-        case spaces.Discrete():
-            return "Discrete", int(space.n), int(space.start), str(space.dtype)
-        case spaces.MultiDiscrete():
-            return "MultiDiscrete", space.nvec.tolist(), space.start.tolist(), str(space.dtype)
-        case spaces.MultiBinary():
-            return "MultiBinary", np.asarray(space.n).tolist()
-        case spaces.Tuple():
-            return "Tuple", [pack_space(part) for part in space.spaces]
-        case spaces.Dict():
-            return "Dict", [(key, pack_space(part)) for key, part in space.items()]
-    raise UserError(f"{type(space).__name__} spaces are not supported. Convert them with --env-wrappers.")
+def check_supported(space: Space) -> None:
+    for _, part in leaves(space):
+        is_fixed = isinstance(part, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+        require(is_fixed, f"{type(part).__name__} spaces are not supported. Convert them with --env-wrappers.")
 
 
-def unpack_space(packed: tuple) -> Space:
-    match packed:
-        case "Box", low, high, dtype:
-            return spaces.Box(np.array(low, dtype), np.array(high, dtype), dtype=dtype)
-        case "Discrete" | "MultiDiscrete" as kind, n, start, dtype:
-            return getattr(spaces, kind)(n, start=start, dtype=dtype)
-        case "MultiBinary", n, *_:
-            return spaces.MultiBinary(n)
-        case "Tuple", parts:
-            return spaces.Tuple(map(unpack_space, parts))
-        case "Dict", parts:
-            return spaces.Dict([(key, unpack_space(part)) for key, part in parts])
-    raise UserError(f"The run has a {packed[0]} space, which cannot be loaded.")
+def check_observation(parts: list[tuple[Keys, Space]], obs: object) -> None:
+    """`parts` are some of a space's `leaves`. A Box's bounds are not held against it: many envs stray beyond them."""
+    for keys, space in parts:
+        try:
+            x = np.asarray(pick(obs, keys))
+        except (LookupError, TypeError, ValueError):
+            x = np.array(None)
+        if x.shape != space.shape or x.dtype == object:
+            got = "None, a missing part or unequal shapes" if x.dtype == object else f"the shape {x.shape}"
+            raise UserError(f"Expected an observation from {space}, but got {got}. Check the env.")
+        if np.dtype(space.dtype).kind == "f":
+            continue
+        wrong = x != np.nan_to_num(x).astype(space.dtype) if x.dtype != space.dtype else np.zeros_like(x, bool)
+        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            wrong = wrong | (x < space.start) | (x >= space.start + count_options(space))
+        if wrong.any():
+            raise UserError(f"The env gave the observation {x.ravel()[wrong.argmax()]}, which is not in {space}.")
+
+
+def count_options(space: spaces.Discrete | spaces.MultiDiscrete) -> np.ndarray:
+    return np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec)

@@ -3,18 +3,20 @@
 import importlib.util
 import os
 import sys
-from contextlib import closing
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import gymnasium as gym
 import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import VectorEnv, VectorWrapper
 
 from ..console import say
 from ..errors import require
-from ..protocols import Agent
-from ..randomness import derive_seed, separate_streams
-from .evaluation import play
-from .making import EnvMaker
+from ..protocols import AnyEnv
+
+if TYPE_CHECKING:
+    from ..runs.evaluations import Evaluator
 
 
 def check_writer() -> None:
@@ -22,25 +24,31 @@ def check_writer() -> None:
     require(found, "--capture-video needs a video writer: pip install 'imageio[ffmpeg]'")
 
 
-def record_video(agent: Agent, make: EnvMaker, run_dir: Path) -> Path | None:
+def filmed(env: AnyEnv, add_frame: Callable[[np.ndarray], None]) -> AnyEnv:
+    class Filmed(VectorWrapper if isinstance(env, VectorEnv) else gym.Wrapper):  # type: ignore[misc]
+        def step(self, action: object) -> tuple:
+            frames = self.render()
+            frames = np.asarray(frames.cpu() if hasattr(frames, "cpu") else frames)
+            add_frame(frames[0] if frames.ndim > 3 else frames)  # a vector env gives one for each env, or one of all
+            return self.env.step(action)
+
+    return Filmed(env)
+
+
+def record(evaluator: "Evaluator", folder: Path) -> Path | None:
     """Film one episode. A failure is reported, and training goes on."""
     import imageio.v2 as imageio
 
     if sys.platform == "linux" and not os.environ.get("DISPLAY"):
         os.environ.setdefault("MUJOCO_GL", "egl")
-    path, seed = run_dir / "videos" / f"step-{agent.global_step:09d}.mp4", derive_seed(agent.args.seed, "evaluation")
+    path = folder / "videos" / f"step-{evaluator.agent.global_step:09d}.mp4"
     try:
-        path.parent.mkdir(exist_ok=True)
-        with separate_streams(seed, agent.device), closing(make("rgb_array")) as env:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with evaluator.env_that_renders() as env:
             require(env.render_mode == "rgb_array", "make the env with render_mode='rgb_array'")
             with imageio.get_writer(path, fps=env.metadata.get("render_fps", 30), macro_block_size=2) as video:
-
-                def film() -> None:
-                    frames = np.asarray(env.render())
-                    video.append_data(frames[0] if isinstance(env, VectorEnv) else frames)
-
-                play(agent, env, 1, seed, agent.args.eval_deterministic, film)
+                evaluator.play(filmed(env, video.append_data), 1)
     except Exception as error:
-        say(f"No video at step {agent.global_step:,}: {type(error).__name__}: {error}")
+        say(f"No video at step {evaluator.agent.global_step:,}: {type(error).__name__}: {error}")
         return None
     return path

@@ -16,10 +16,6 @@ UNSAVED_STATISTICS = (
     "NormalizeObservation's statistics are not saved, so evaluation would start from blank ones. "
     "Leave it out: --norm-obs does the same, and saves them with the weights."
 )
-SCALED_SCORES = (
-    "Returns are logged as NormalizeReward scaled them, not in the env's units. "
-    "Leave it out: --norm-reward scales only what is learnt from."
-)
 
 
 def wrap(env: gym.Env, text: str) -> gym.Env:
@@ -56,11 +52,3 @@ def find_layer(env: AnyEnv, kind: type[Layer]) -> Layer | None:
 def keeps_statistics(env: AnyEnv) -> bool:
     kinds = gym.wrappers.NormalizeObservation | gym.wrappers.vector.NormalizeObservation
     return any(isinstance(layer, kinds) and layer.update_running_mean for layer in layers(env))
-
-
-def scales_scores(env: AnyEnv) -> bool:
-    """Whether it has a NormalizeReward with no recorder of the true score inside it."""
-    names = [type(layer).__name__ for layer in layers(env)]
-    if "NormalizeReward" not in names:
-        return False
-    return not {"RecordEpisodeStatistics", "Monitor"}.intersection(names[names.index("NormalizeReward") :])

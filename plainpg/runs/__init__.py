@@ -1,1 +1,1 @@
-"""A run: its directory, checkpoints, logs, identity and health."""
+"""What the package adds to a script's `Run`, and to opening a saved one."""

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # These say where and how a run is kept, not what it learns. Runs that differ in nothing else are one setting.
 BOOKKEEPING = """seed run_dir run_id versions cuda device compile async_envs num_workers torch_deterministic save_model
     checkpoint_every log_every eval_every eval_episodes capture_video track wandb_project_name wandb_entity wandb_group
-    log_info resume init_from evaluate render on_iteration undescribed""".split()
+    log_info eval_envs resume init_from evaluate render on_iteration undescribed added_args""".split()
 
 
 def digest(x: object) -> str:

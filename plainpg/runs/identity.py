@@ -1,192 +1,202 @@
-"""Describes what a user's function does: its code, and the data that it holds. It says what it could not see into."""
+"""What made a run: its arguments, its functions with the plain values that they hold, and the user's source files."""
 
-import dis
 import inspect
-import os
-import site
 import sys
-import sysconfig
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import cache, partial
+from functools import partial
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import NamedTuple
 
+import gymnasium as gym
 import numpy as np
-from torch import Tensor
+import torch
 
-from ..protocols import Args, Script
-from .format import BOOKKEEPING, digest
+from ..console import Warnings, say
+from ..protocols import Args, Extra, Functions, Run
+from . import secrets
+from .format import BOOKKEEPING, digest, package_hash, package_sources
+from .sources import is_local, local_sources, modules_named_by
 
-PLAIN = (
-    bool,
-    int,
-    float,
-    complex,
-    str,
-    bytes,
-    type(None),
-    type(...),
-    range,
-    slice,
-    PurePath,
-    Enum,
-    np.generic,
-    np.dtype,
-)
-NOT_BEHAVIOUR = {"__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__firstlineno__", "_abc_impl"}
-MOST_DEPTH = 16
+PLAIN = (bool, int, float, complex, str, bytes, type(None), range, slice, PurePath, Enum, np.generic, np.dtype)
+MOST_DEPTH = 12
 
 
-class Fingerprint(NamedTuple):
-    text: str  # name@hash
-    undescribed: list[str]  # the types of the things that are known only by their type
+def file_of(x: object) -> Path:
+    return Path(getattr(inspect.getmodule(x), "__file__", None) or "")
 
 
-def fingerprint(function: Callable, script: Script, args: Args) -> Fingerprint:
-    describer = Describer(script, args)
-    name = getattr(function, "__name__", type(function).__name__)
-    return Fingerprint(f"{name}@{digest(describer.describe(function))[:8]}", sorted(describer.undescribed))
+def is_users(x: FunctionType | type) -> bool:
+    """In a local file, or in none, as in a notebook. A script's own definitions are known by its hash."""
+    module = inspect.getmodule(x)
+    if hasattr(module, "ALGORITHM"):
+        return False
+    return is_local(file_of(x)) or module is None or (module.__name__ == "__main__" and not file_of(x).name)
 
 
-@cache
-def library_folders() -> tuple[str, ...]:
-    installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    return *installed, f"{Path(__file__).parents[1]}{os.sep}"
-
-
-def names_used(code: CodeType, operations: tuple[str, ...]) -> Iterator[str]:
-    """By a function, and by the functions within it."""
-    yield from (x.argval for x in dis.get_instructions(code) if x.opname in operations)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from names_used(inner, operations)
+def words_of(code: CodeType) -> Iterator[object]:
+    """The names and the constants that a function uses, and those within it."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        yield from words_of(constant) if isinstance(constant, CodeType) else [constant]
 
 
 class Describer:
-    """Turns an object into nested lists of text that do not depend on addresses, paths or the order of a set."""
+    """Turns an object into nested lists that do not depend on addresses, paths or the order of a set."""
 
-    def __init__(self, script: Script, args: Args) -> None:
-        self.script, self.args = script, args
-        self.undescribed: set[str] = set()
-        self.open: list[int] = []  # the ids of the objects that we are within
-        self.known: dict[int, tuple[object, str]] = {}  # the object is kept, so that its id is not reused
+    def __init__(self, args: Args) -> None:
+        self.args, self.within = args, list[int]()
+        self.opaque: set[str] = set()  # the types that could not be looked into
+        self.files: set[Path] = set()  # of the user's functions and classes
 
-    def describe(self, x: object) -> str:
+    def __call__(self, x: object) -> object:
         if isinstance(x, PLAIN):
             return repr(x)
-        if id(x) in self.open:
-            return "a cycle"
-        if len(self.open) >= MOST_DEPTH:
-            self.undescribed.add(f"deeply nested {type(x).__name__}")
-            return type(x).__name__
-        if id(x) not in self.known:
-            self.open.append(id(x))
-            try:
-                parts = self.parts(x)
-            except Exception:  # each type that cannot be looked into has its own way to refuse
-                self.undescribed.add(type(x).__name__)
-                parts = None
-            self.known[id(x)] = x, digest([type(x).__name__, parts])
-            self.open.pop()
-        return self.known[id(x)][1]
+        if id(x) in self.within or hasattr(type(x), "total_steps"):  # arguments are compared field by field
+            return None
+        if len(self.within) > MOST_DEPTH:
+            return self.opaque.add(type(x).__name__)
+        self.within.append(id(x))
+        parts = self.parts(x)
+        self.within.pop()
+        return digest(parts)
 
     def parts(self, x: object) -> object:
         match x:
-            case self.script.Args():  # they are compared field by field
-                return None
-            case Tensor():
-                return [str(x.dtype), self.describe(x.detach().cpu().double().numpy())]
+            case torch.Tensor():
+                return self(x.detach().cpu().double().numpy())
             case np.ndarray():
-                return [x.shape, self.describe(x.tolist()) if x.dtype == object else digest(x.tobytes())]
+                return self(x.tolist()) if x.dtype == object else [x.shape, digest(x.tobytes())]
             case np.random.Generator():
-                return self.describe(x.bit_generator.state)
+                return self(x.bit_generator.state)
             case Mapping():
-                return [[self.describe(key), self.describe(value)] for key, value in x.items()]
+                return [[self(key), self(value)] for key, value in x.items()]
             case set() | frozenset():
-                return sorted(map(self.describe, x))
+                return sorted(map(str, map(self, x)))
             case list() | tuple() | deque():
-                return [self.describe(item) for item in x]
+                return [self(item) for item in x]
             case partial():
-                return [self.describe(x.func), self.describe(x.args), self.named(x.keywords)]
+                return [self(x.func), self(x.args), self.named(x.keywords)]
             case MethodType():
-                return [self.describe(x.__func__), self.describe(x.__self__)]
-            case staticmethod() | classmethod():
-                return self.describe(x.__func__)
-            case property():
-                return self.describe((x.fget, x.fset))
-            case CodeType():
-                return [x.co_code.hex(), x.co_names, self.describe(x.co_consts)]
+                return [self(x.__func__), self(x.__self__)]
             case ModuleType():
-                return x.__name__.rpartition(".")[2]
-            case FunctionType():
-                return self.function_parts(x)
-            case type():
-                return self.class_parts(x)
-        return self.object_parts(x)
+                return x.__name__
+            case FunctionType() | type() if is_users(x):
+                self.files.add(file_of(x))
+                return [x.__name__, self.named(self.held_by(x))]
+            case _ if inspect.isroutine(x) or isinstance(x, type | property | np.ufunc):  # a library's goes by its name
+                wrapped = getattr(x, "__wrapped__", None) or getattr(x, "__self__", None)
+                return [getattr(x, "__qualname__", getattr(x, "__name__", "")), self(wrapped)]
+            case _ if hasattr(x, "__dict__"):
+                return [self(type(x)), self.named(vars(x))]
+        return self.opaque.add(type(x).__name__)
 
-    def function_parts(self, function: FunctionType) -> object:
-        if not self.is_users(function.__globals__.get("__name__")):
-            # A library's function is known by its name, and by any function of the user's that it wraps.
-            is_ours = str(function.__module__).startswith("plainpg.")
-            return [function.__qualname__, None if is_ours else self.named(closure(function))]
-        captured = closure(function)
-        used = set(names_used(function.__code__, ("LOAD_GLOBAL",)))
-        captured |= {name: value for name, value in function.__globals__.items() if name in used}
-        attributes = set(names_used(function.__code__, ("LOAD_ATTR", "LOAD_METHOD")))
-        for name, value in list(captured.items()):  # such as settings.GAIN
-            if isinstance(value, ModuleType) and self.is_users(value.__name__):
-                captured |= {f"{name}.{key}": x for key, x in vars(value).items() if key in attributes}
-        defaults = dict(zip(reversed(argument_names(function)), reversed(function.__defaults__ or ()), strict=False))
-        return [self.describe(function.__code__), self.named(captured | defaults | (function.__kwdefaults__ or {}))]
+    def held_by(self, x: FunctionType | type) -> dict[str, object]:
+        if isinstance(x, type):
+            own = {name: value for name, value in vars(x).items() if name[:2] != "__" or inspect.isfunction(value)}
+            return {name: value for name, value in own.items() if name != "_abc_impl"} | {"<bases>": x.__bases__}
+        words = list(words_of(x.__code__))
+        held = {name: value for name, value in x.__globals__.items() if name in words}
+        for name, cell in zip(x.__code__.co_freevars, x.__closure__ or (), strict=True):
+            with suppress(ValueError):  # it is yet to be assigned
+                held[name] = cell.cell_contents
+        for name, module in list(held.items()):  # such as settings.GAIN
+            if isinstance(module, ModuleType) and is_local(file_of(module)):
+                held |= {f"{name}.{key}": y for key, y in vars(module).items() if key in words and isinstance(y, PLAIN)}
+        held |= {name: y.default for name, y in inspect.signature(x).parameters.items() if y.default is not y.empty}
+        return held | {"<words>": words, "<text>": self.text_of(x)}
 
-    def class_parts(self, kind: type) -> object:
-        if not self.is_users(kind.__module__) or issubclass(kind, self.script.Args):
-            return kind.__qualname__
-        # A dataclass's generated parts say nothing that its instances do not.
-        own = {name: x for name, x in vars(kind).items() if name not in NOT_BEHAVIOUR and "dataclass" not in name}
-        return [kind.__name__, self.describe(kind.__bases__), self.named(own)]
+    def text_of(self, function: FunctionType) -> str:
+        """It tells two functions of one name apart."""
+        if function.__code__.co_filename == "<string>":  # python -c, or a method that a dataclass has made
+            return "".join(sys.orig_argv[2:3]) if sys.argv[0] == "-c" else ""
+        with suppress(OSError, SyntaxError, TypeError):
+            return inspect.getsource(function)
+        self.opaque.add("function with no source")
+        return ""
 
-    def object_parts(self, x: object) -> object:
-        if inspect.isroutine(x) or inspect.isdatadescriptor(x) or isinstance(x, np.ufunc):
-            owner = getattr(x, "__self__", None)  # of a built-in method, such as a list's pop
-            return [getattr(x, "__name__", ""), self.describe(getattr(x, "__wrapped__", owner))]
-        reduced = x.__reduce_ex__(2)  # what pickle would keep of it
-        described = [self.describe(type(x))]
-        for part in [reduced] if isinstance(reduced, str) else reduced[1:]:
-            described.append(self.named(part) if isinstance(part, dict) else self.describe(as_list(part)))
-        return described
-
-    def named(self, values: Mapping[str, object]) -> str:
-        """Leaves out what has the name and the value of one of the run's bookkeeping arguments, as its seed has."""
-        kept = {name: x for name, x in values.items() if not self.is_bookkeeping(name, x)}
-        return digest(sorted([str(name), self.describe(x)] for name, x in kept.items()))
-
-    def is_bookkeeping(self, name: str, x: object) -> bool:
-        return name in BOOKKEEPING and isinstance(x, PLAIN) and str(x) == str(getattr(self.args, name, ...))
-
-    def is_users(self, module: str | None) -> bool:
-        """The script and the package have hashes of their own, and an installed library is known by its name."""
-        file = getattr(sys.modules.get(module or ""), "__file__", None)
-        if file is None:
-            return module == "__main__" or module not in sys.modules  # a notebook, or code that was exec'd
-        return file != self.script.__file__ and not file.startswith(library_folders())
+    def named(self, values: Mapping[str, object]) -> list:
+        """Leaves out secrets, and what has the name and the value of a bookkeeping argument, as the seed has."""
+        kept = []
+        for name, x in values.items():
+            is_bookkeeping = name in BOOKKEEPING and isinstance(x, PLAIN) and str(x) == str(getattr(self.args, name, ...))
+            if not is_bookkeeping and not (isinstance(x, str) and secrets.is_secret_name(name)):
+                kept.append([str(name), str(self(x))])
+        return sorted(kept)
 
 
-def closure(function: FunctionType) -> dict[str, object]:
-    captured = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # it is yet to be assigned
-            captured[name] = cell.cell_contents
-    return captured
+def describe_functions(functions: Functions, args: Args) -> dict[str, object]:
+    """Call it before the functions are, for a call may change what they hold."""
+    described: dict = {}
+    for name, function in functions.items():
+        if function:
+            describer, title = Describer(args), getattr(function, "__name__", type(function).__name__)
+            described[name] = f"{title}@{digest(describer(function))[:8]}"
+            for kind in sorted(describer.opaque) if name != "on_iteration" else ():
+                described.setdefault("undescribed", []).append(f"{name} holds a {kind}")
+    return described
 
 
-def argument_names(function: FunctionType) -> tuple[str, ...]:
-    return function.__code__.co_varnames[: function.__code__.co_argcount]
+def users_files(functions: Functions, args: Args) -> set[Path]:
+    describer = Describer(args)
+    describer([function for name, function in functions.items() if name != "on_iteration"])
+    return set(filter(is_local, describer.files))
 
 
-def as_list(x: object) -> object:
-    return list(x) if isinstance(x, Iterator) else x
+class Identity(Extra):
+    """Completes config.json, and keeps the code in source/."""
+
+    name = "identity"
+
+    def __init__(self, run: Run, saved: dict, script: Path, added_args: list[str], warn: Warnings) -> None:
+        self.run, self.is_new, args = run, not saved, run.args
+        self.sources, main = self.gather(script), Path(getattr(sys.modules["__main__"], "__file__", ""))
+        code = {"script_hash": digest(self.sources[script.name]), "package_hash": package_hash(), "driver": None}
+        if main.name in self.sources and main.name != script.name:
+            code["driver"] = f"{main.name}@{digest(self.sources[main.name])[:8]}"
+        others = {name: digest(x) for name, x in self.sources.items() if name not in (script.name, main.name)}
+        code["source_hash"] = digest(sorted(others.values())) if others else None
+        run.progress.summary |= code
+
+        described = vars(args)["described"] | describe_functions({"on_iteration": run.functions["on_iteration"]}, args)
+        config = secrets.hide(run.config) | {"device": str(run.agent.device), "added_args": added_args}
+        if saved:
+            self.note_changes(config, code, described, warn)
+        else:
+            versions = {module.__name__: str(module.__version__) for module in (torch, gym, np)}
+            config |= described | {name: x for name, x in code.items() if x}
+            config["versions"] = versions | {"python": sys.version.split()[0]}
+        if not args.anneal_lr:  # then an extended run is an unbroken one
+            config.pop("extended_from", None)
+        elif saved and saved["config"]["total_timesteps"] != args.total_timesteps:
+            say("The annealed rate jumps up to the schedule of the longer run, and falls to zero again.")
+        run.config = config
+
+    def gather(self, script: Path) -> dict[str, bytes]:
+        args, main = self.run.args, Path(getattr(sys.modules["__main__"], "__file__", ""))
+        files = {script.name: script} | ({main.name: main} if is_local(main) and main.name != "__main__.py" else {})
+        folders = [Path(x).absolute() for x in (*sys.path, ".") if not any(word in x for word in ("site-packages", ".zip"))]
+        names = [module for _, module in modules_named_by(args.env_id, args.env_wrappers)]
+        entry_point = getattr(gym.registry.get(args.env_id.rpartition(":")[2]), "entry_point", None)
+        names += [entry_point.partition(":")[0]] if isinstance(entry_point, str) else []
+        for file in sorted(users_files(self.run.functions | {"entry_point": entry_point}, args)):  # type: ignore[operator]
+            within = [file.absolute().relative_to(x) for x in folders if file.absolute().is_relative_to(x)]
+            if not any(map(file.samefile, files.values())):
+                files[min(within, key=lambda x: len(x.parts), default=Path(file.name)).as_posix()] = file
+        return local_sources(files, names, folders)
+
+    def note_changes(self, config: dict, code: dict, described: dict, warn: Warnings) -> None:
+        if any(config.get(name, now) != now for name, now in code.items()):
+            say(f"The code has changed since the run began. The original is in {self.run.dir / 'source'}.")
+        is_comparable = "package_hash" in config and config.get("format_version") == 3  # others describe differently
+        for name in ("env_fn", "model_fn", "agent_fn", "eval_env_fn"):
+            if name in described and described[name] != config.get(name) and (is_comparable or name not in config):
+                config["resumed_with"] = sorted({*config.get("resumed_with", ()), f"{name}={described[name]}"})
+                warn(name, f"This {name} is not the one that the run began with, so benchmark.compare keeps it apart.")
+
+    def start(self) -> None:
+        for name, source in (self.sources | package_sources()).items() if self.is_new else ():
+            (path := self.run.dir / "source" / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(source)

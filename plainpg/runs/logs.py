@@ -1,144 +1,104 @@
-"""episodes.csv, metrics.jsonl and TensorBoard."""
+"""episodes.csv, and the metrics that a script does not log itself."""
 
 import json
+import math
 import os
-import shutil
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
-from pathlib import Path
 
 import numpy as np
-from torch.utils.tensorboard import SummaryWriter, summary
+from torch.utils.tensorboard import summary
 
-from ..console import say
-from ..envs.scores import Episode, mean_sums
-from ..protocols import Metrics
-from .checkpoints import Config
-from .directory import write_atomically
+from ..compiling import compilations
+from ..envs.recorder import SUMS
+from ..envs.simulators import Simulator
+from ..errors import require
+from ..protocols import Episode, Extra, Metrics, Run
 
-EPISODE_COLUMNS = ["global_step", "return", "length"]
-# The scripts give these at every update, but for the last, whose absence means nothing.
+HEADER = "global_step,return,length"
+# The scripts give these at every update, or else their absence means nothing.
 USUAL_LOSSES = "policy_loss value_loss entropy grad_norm approx_kl old_approx_kl clipfrac explained_variance".split()
-USUAL_METRICS = {"charts/learning_rate", "charts/policy_std", *(f"losses/{name}" for name in USUAL_LOSSES)}
+USUAL_CHARTS = "learning_rate policy_std epochs episodes episodic_return episodic_return_100".split()
+USUAL_METRICS = {*(f"charts/{name}" for name in USUAL_CHARTS), *(f"losses/{name}" for name in USUAL_LOSSES)}
+Details = tuple[int, float, dict[str, float]]  # an episode's length, its success or NaN, and its sums of --log-info
 
 
-@dataclass
-class Progress:
-    """It is saved, so that a resumed run logs as an unbroken one."""
-
-    train_seconds: float = 0.0
-    episodes: int = 0
-    rows: int = 0
-    recent: list[Episode] = field(default_factory=list)  # the last 100
-    unlogged: list[Episode] = field(default_factory=list)  # since the last row
-    last_row: Metrics = field(default_factory=dict)
-    steady_metrics: dict[str, bool] = field(
-        default_factory=dict
-    )  # whether each has come at every update since its first
-
-    def packed(self) -> dict:
-        return vars(self) | {"recent": [*map(tuple, self.recent)], "unlogged": [*map(tuple, self.unlogged)]}
-
-    @classmethod
-    def unpacked(cls, saved: dict) -> "Progress":
-        progress = cls(**{x.name: saved[x.name] for x in fields(cls) if x.name in saved})
-        progress.recent = [Episode(*episode) for episode in progress.recent]
-        progress.unlogged = [Episode(*episode) for episode in progress.unlogged]
-        return progress
+def details_of(episode: Episode) -> Details:
+    info, success = episode["info"], math.nan
+    for key in ("is_success", "success"):
+        with suppress(KeyError, TypeError, ValueError):
+            success = float(np.fmax(success, np.asarray(info[key], float).item()))
+    return int(episode["length"]), success, info.get(SUMS, {})
 
 
-class Logs:
-    def __init__(self, folder: Path, step: int, saved: dict | None, info_keys: tuple[str, ...]) -> None:
-        self.folder, self.info_keys, self.progress = folder, info_keys, Progress.unpacked(saved or {})
-        self.columns = EPISODE_COLUMNS
-        self.rewind("episodes.csv", [",".join(EPISODE_COLUMNS)], self.read_episode, step, self.progress.episodes)
-        self.rewind("metrics.jsonl", [], self.read_row, step, self.progress.rows)
-        self.board = SummaryWriter(str(folder), purge_step=step + 1 if saved else None)
+def success_rate(details: list[Details]) -> float | None:
+    successes = np.array([success for _, success, _ in details])
+    return None if np.isnan(successes).all() else float(np.mean(successes > 0))
 
-    def read_episode(self, line: str) -> tuple[float, str]:
-        cells = line.replace('"', "").strip().split(",")
-        if set(EPISODE_COLUMNS) <= set(cells):  # the header, whose order a spreadsheet may have changed
-            self.columns = cells
-        named = dict(zip(self.columns, cells, strict=True))
-        step, total, length = row = tuple(float(named[name]) for name in EPISODE_COLUMNS)
-        if not line.endswith("\n") and row != self.progress.recent[-1][:3]:
-            raise ValueError("The line may be cut.")
-        return step, f"{step:.0f},{total},{length:.0f}"
 
-    def read_row(self, line: str) -> tuple[float, str]:
-        return json.loads(line)["global_step"], line.strip()
+def mean_sums(details: list[Details]) -> dict[str, float]:
+    """An episode without a key counts as 0, but a key that none has had has no mean."""
+    keys = {key: None for *_, sums in details for key, x in sums.items() if not math.isnan(x)}
+    return {key: float(np.nan_to_num([sums.get(key, 0.0) for *_, sums in details]).mean()) for key in keys}
 
-    def rewind(self, name: str, header: list[str], read: Callable[[str], tuple], step: int, expected: int) -> None:
-        """Keep a log's rows up to the checkpoint's step, whatever a kill or an editor has done to it."""
-        path, kept = self.folder / name, []
-        lines = path.read_text("utf-8-sig", "replace").splitlines(keepends=True) if path.exists() else []
-        for line in lines:
-            with suppress(ValueError, LookupError, TypeError):
-                logged_at, text = read(line)
-                if logged_at <= step:
-                    kept.append(text)
-        if len(kept) < expected:
-            say(f"{path} has a gap: {expected - len(kept)} of its {expected} rows are missing or unreadable.")
-            if path.exists():
-                shutil.copy(path, f"{path}.damaged")
-        write_atomically(path, "".join(f"{line}\n" for line in header + kept).encode())
 
-    def add_config(self, config: Config) -> None:
-        settings = {key: x if isinstance(x, int | float | str) else json.dumps(x) for key, x in config.items()}
+class Logs(Extra):
+    name = "logs"
+
+    def __init__(self, run: Run, state: dict) -> None:
+        self.run, self.path, self.compile_seconds = run, run.dir / "episodes.csv", 0.0
+        self.unlogged: list[Details] = state.get("unlogged", [])  # of the episodes since the last row
+        self.steady: dict[str, bool] = state.get("steady", {})  # whether each metric has come at every update
+        header, *self.lines = (self.path.read_text("utf-8-sig").splitlines() if self.path.exists() else []) or [HEADER]
+        fix = "Put them back as they were, or move the file away."
+        require(header.replace('"', "") == HEADER, f"{self.path} no longer has the columns {HEADER}. {fix}")
+        run.progress.summary = {"eval_stderr": None, "compile_seconds": 0.0} | run.progress.summary
+
+    def start(self) -> None:
+        run, step = self.run, self.run.agent.global_step
+        rows = [line.replace('"', "").split(",") for line in self.lines[: run.progress.episodes]]
+        kept = [",".join(row) for row in rows if len(row) == 3 and float(row[0]) <= step]
+        run.write(self.path.name, "".join(f"{line}\n" for line in [HEADER, *kept]).encode())
+        settings = {key: x if isinstance(x, int | float | str) else json.dumps(x) for key, x in run.config.items()}
         for record in summary.hparams(settings, {"eval/return": 0, "charts/episodic_return_100": 0}):
-            self.board.file_writer.add_summary(record)  # type: ignore[attr-defined]
+            run.board.file_writer.add_summary(record)  # type: ignore[attr-defined]
+
+    def record(self, metrics: Metrics, episodes: list[Episode]) -> bool:
+        has_news = self.has_occasional(metrics)
+        if episodes:
+            with self.path.open("ab") as file:
+                file.write("".join(f"{x['step']},{x['return']},{x['length']}\n" for x in episodes).encode())
+            self.unlogged += map(details_of, episodes)
+        added = {}
+        if (returns := self.run.progress.unlogged) and self.unlogged:
+            added = {"return_max": max(returns), "return_std": float(np.std(returns))}
+            added |= {"length": sum(length for length, *_ in self.unlogged) / len(self.unlogged)}
+            added = {f"charts/episodic_{name}": x for name, x in (added | mean_sums(self.unlogged)).items()}
+            if (rate := success_rate(self.unlogged)) is not None:
+                added["charts/success_rate"] = rate
+        if isinstance(simulator := getattr(getattr(self.run.agent.envs, "env", None), "unwrapped", None), Simulator):
+            added |= simulator.take_logs()
+        metrics |= added | metrics  # the agent's own outrank ours
+        if compilation := compilations.get(self.run.agent):
+            self.run.began += compilation.seconds - self.compile_seconds  # off the training clock
+            self.compile_seconds = self.run.progress.summary["compile_seconds"] = compilation.seconds
+        return has_news
 
     def has_occasional(self, metrics: Metrics) -> bool:
         """Whether an update gave a metric that the next may not, and which so cannot wait for the next row."""
-        steady, given = self.progress.steady_metrics, metrics.keys() - USUAL_METRICS
-        occasional = not all(steady.get(name) for name in given)
-        for name in steady.keys() | given:
-            steady[name] = steady.get(name, True) and name in given
+        given = {name for name in metrics.keys() - USUAL_METRICS if not name.startswith("eval/")}
+        occasional = not all(self.steady.get(name) for name in given)
+        for name in self.steady.keys() | given:
+            self.steady[name] = self.steady.get(name, True) and name in given
         return occasional
 
-    def add_episodes(self, episodes: list[Episode]) -> Metrics:
-        progress = self.progress
-        if episodes:
-            self.append("episodes.csv", "".join(f"{x.step},{x.total},{x.length}\n" for x in episodes))
-            progress.episodes += len(episodes)
-            progress.unlogged += episodes
-            progress.recent = (progress.recent + episodes)[-100:]
-        metrics: Metrics = {"charts/episodes": progress.episodes}
-        for name, some in (("return", progress.unlogged), ("return_100", progress.recent)):
-            if some:
-                metrics[f"charts/episodic_{name}"] = sum(x.total for x in some) / len(some)
-        for key, mean in mean_sums(progress.unlogged, self.info_keys).items():
-            metrics[f"charts/episodic_{key}"] = mean
-        return metrics
+    def report(self, row: Metrics) -> None:
+        if row:
+            self.unlogged = []
 
-    def add_row(self, step: int, metrics: Metrics) -> Metrics:
-        progress = self.progress
-        row = {"charts/SPS": step / progress.train_seconds, "charts/train_seconds": progress.train_seconds}
-        if progress.unlogged:
-            returns, lengths, success = np.array([(x.total, x.length, x.success) for x in progress.unlogged]).T
-            row["charts/episodic_return_max"], row["charts/episodic_return_std"] = returns.max(), returns.std()
-            row["charts/episodic_length"] = lengths.mean()
-            if not np.isnan(success).all():
-                row["charts/success_rate"] = float(np.mean(success > 0))
-        row = {name: float(x) for name, x in (row | metrics).items()}
-        progress.unlogged, progress.last_row = [], row
-        progress.rows += 1
-        self.append("metrics.jsonl", json.dumps({"global_step": step, **row}) + "\n")
-        for name, x in row.items():
-            self.board.add_scalar(name, x, step)
-        return row
-
-    def append(self, name: str, text: str) -> None:
-        with (self.folder / name).open("ab") as file:
-            file.write(text.encode())
-
-    def flush(self) -> None:
-        """To the disk, before a checkpoint that counts on these rows."""
-        self.board.flush()
-        for name in ("episodes.csv", "metrics.jsonl"):
-            with (self.folder / name).open("ab") as file:
-                os.fsync(file.fileno())
-
-    def close(self) -> None:
-        self.board.close()
+    def state_dict(self) -> dict:
+        if hasattr(self.run, "board"):  # the rows that a checkpoint counts on must reach the disk before it
+            self.run.board.flush()
+            for name in ("episodes.csv", "metrics.jsonl"):
+                with (self.run.dir / name).open("ab") as file:
+                    os.fsync(file.fileno())
+        return {"unlogged": self.unlogged if self.run.progress.unlogged else [], "steady": self.steady}

@@ -1,90 +1,51 @@
-"""An agent's attributes as tensors and plain data, which load without running any code."""
+"""Saves the kinds of attribute that a script's own `pack` leaves out."""
 
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections import Counter, deque
+from collections.abc import Callable
 from types import SimpleNamespace
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ..console import say_once
-from ..errors import UserError
-from ..protocols import Agent
-
-CPU = torch.device("cpu")
+OTHER = "<other>"  # the kind, or None for what cannot be saved
 
 
-def pack(x: object) -> object:
-    if hasattr(x, "state_dict"):
-        return {"<state>": pack(x.state_dict())}
-    if isinstance(x, np.random.Generator):
-        return {"<state>": pack(x.bit_generator.state)}
-    if isinstance(x, np.ndarray):
-        return {"<array>": torch.from_numpy(x.copy())}
-    if isinstance(x, SimpleNamespace):
-        return {"<batch>": pack(vars(x))}
-    if isinstance(x, dict):
-        return {pack(key): pack(value) for key, value in x.items()}
-    if isinstance(x, list | deque):
-        return [pack(item) for item in x]
-    if isinstance(x, tuple) and type(x) is tuple:
-        return tuple(pack(item) for item in x)
-    if isinstance(x, Tensor):
-        return x.detach().to("cpu", copy=True)
-    if isinstance(x, np.generic):
-        return x.item()
-    if type(x) not in (bool, int, float, str, bytes, type(None)):
-        raise TypeError(f"it holds a {type(x).__name__}")
-    return x
+def pack_other(x: object, pack: Callable[[object], object]) -> dict:
+    match x:
+        case np.random.Generator():
+            return {OTHER: "generator", "content": pack(x.bit_generator.state)}
+        case SimpleNamespace():
+            return {OTHER: "batch", "content": pack(vars(x))}
+        case deque():
+            return {OTHER: "deque", "content": pack(list(x)), "maxlen": x.maxlen}
+        case set():
+            return {OTHER: "set", "content": pack(list(x))}
+        case dict():
+            return {OTHER: "counter" if isinstance(x, Counter) else "defaults", "content": pack(dict(x))}
+    return {OTHER: None}
 
 
-def unpack(saved: object, current: object, device: torch.device, make_batch: Callable) -> object:
-    """Undo `pack`. What exists already is filled in place, because an optimiser may refer to it."""
-    match saved, current:
-        case {"<state>": state}, np.random.Generator() as generator:
-            generator.bit_generator.state = unpack(state, None, CPU, make_batch)  # type: ignore[assignment]
-        case {"<state>": state}, _:
-            if not hasattr(current, "load_state_dict"):
-                raise UserError("The saved agent has a module or the like that its __init__ does not make.")
-            current.load_state_dict(unpack(state, None, CPU, make_batch))
-        case {"<array>": array}, _:
-            return array.numpy().copy()
-        case {"<batch>": arrays}, _:
-            return make_batch(**{name: unpack(x, None, device, make_batch) for name, x in arrays.items()})
-        case Tensor() as values, Tensor(requires_grad=True) as parameter:
-            parameter.detach().copy_(values)
-        case Tensor() as values, _:
-            return values.to(getattr(current, "device", device), copy=True)
-        case dict() as entries, _:
-            current = current if isinstance(current, dict) else {}
-            items = {key: unpack(x, current.get(key), device, make_batch) for key, x in entries.items()}
-            current.clear()
-            current.update(items)
-        case list() | tuple() as items, _:
-            olds = dict(enumerate(current)) if isinstance(current, list | tuple) else {}
-            parts = [unpack(x, olds.get(i), device, make_batch) for i, x in enumerate(items)]
-            return deque(parts, current.maxlen) if isinstance(current, deque) else type(items)(parts)
-        case _:
-            return saved
-    return current
+def unpack_other(saved: dict, current: object, unpack: Callable, make_batch: Callable) -> object:
+    if saved[OTHER] is None:
+        return current
+    content = unpack(saved["content"], current if saved[OTHER] == "defaults" else None)
+    match saved[OTHER], current:
+        case "generator", _:
+            generator = current or np.random.Generator(getattr(np.random, content["bit_generator"])())
+            generator.bit_generator.state = content  # type: ignore[attr-defined]
+            return generator
+        case "batch", _:
+            return make_batch(**content)
+        case "deque", _:
+            return deque(content, saved["maxlen"])
+        case "defaults", dict() as mapping:
+            mapping.clear()
+            mapping.update(content)
+            return mapping
+    return {"set": set, "counter": Counter, "defaults": dict}[saved[OTHER]](content)
 
 
-def attributes(agent: Agent) -> list[str]:
-    """The names of all that a resumed agent should have."""
-    return [name for name in vars(agent) if name not in agent.UNSAVED]
-
-
-def get_state(agent: Agent) -> dict[str, object]:
-    state = {}
-    for name in attributes(agent):
-        try:
-            state[name] = pack(getattr(agent, name))
-        except TypeError as error:
-            say_once(f"agent.{name} is not saved: {error}. Give it a state_dict(), or list it in UNSAVED.")
-    return state
-
-
-def set_state(agent: Agent, state: Mapping[str, object], make_batch: Callable) -> None:
-    for name, packed in state.items():
-        setattr(agent, name, unpack(packed, getattr(agent, name, None), agent.device, make_batch))
+def is_whole(packed: object) -> bool:
+    """Whether nothing within it was left out."""
+    if isinstance(packed, dict):
+        return packed.get(OTHER, True) is not None and all(map(is_whole, packed.values()))
+    return not isinstance(packed, list | tuple) or all(map(is_whole, packed))

@@ -1,48 +1,84 @@
 """Runs each check at its time."""
 
+from contextlib import ExitStack
 from dataclasses import asdict
 
+import torch
+
 from ...console import Warnings
-from ...envs.scores import Episode
-from ...envs.stepping import Envs
-from ...protocols import Agent, Metrics
-from ..checkpoints import Checkpoint
+from ...envs.recorder import SUMS
+from ...errors import UserError
+from ...protocols import Agent, Batch, Episode, Extra, Metrics, Run
+from ..display import declared_limit
+from .losses import Broadcasts, Direction
 from .saturation import Saturation
 from .trends import Evidence, Trends
-from .wiring import PolicyProbe, Weights, check_info_keys, check_masks
+from .wiring import Weights, check_policies
+
+SOURCES = {"obs": "observation", "next_obs": "observation", "reward": "reward"}
 
 
-class Health:
-    def __init__(self, agent: Agent, envs: Envs, warn: Warnings, saved: Checkpoint | None) -> None:
-        self.agent, self.envs, self.warn = agent, envs, warn
+class Health(Extra):
+    name = "health"
+
+    def __init__(self, run: Run, state: dict, warn: Warnings, is_resumed: bool, cleanup: ExitStack) -> None:
+        self.agent, self.warn, self.cleanup = run.agent, warn, cleanup
         # A resumed run with no evidence, like one that starts from a trained policy, may have learnt long ago.
-        is_trained = bool(saved or agent.args.init_from)
-        evidence = Evidence(**saved["health"]) if saved and "health" in saved else Evidence(is_trained, is_trained)
-        self.trends, self.saturation = Trends(agent, envs, warn, evidence), Saturation(agent, warn)
+        is_trained = bool(is_resumed or run.args.init_from)
+        evidence = Evidence(**state["evidence"]) if state.get("evidence") else Evidence(is_trained, is_trained)
+        self.trends = Trends(run.agent, declared_limit(run.agent), warn, evidence)
+        self.info_keys = run.args.log_info  # until an episode has ended
+        cleanup.push(self.look_for_nan)
+
+    def start(self) -> None:
+        agent = self.agent
         self.first_weights: Weights | None = Weights(agent)
-        self.probe, self.probes_left = PolicyProbe(agent, warn), 2  # before and after the first update
-        envs.on_step = self.saturation.sample
+        self.saturation, self.direction = Saturation(agent, self.warn), Direction(agent, self.warn)
+        if agent.global_step == 0:
+            self.cleanup.callback(Broadcasts(agent, self.warn).close)
 
-    def watch_next_step(self) -> None:
-        if self.probes_left:
-            self.probes_left -= 1
-            self.probe.arm()
-
-    def check(self, metrics: Metrics, episodes: list[Episode]) -> None:
-        """After each update."""
-        self.probe.disarm()
-        if self.first_weights and metrics:
-            self.first_weights.check(self.warn)
-            self.first_weights = None
-            check_masks(self.agent, self.envs, self.warn)
-        if episodes and self.envs.scorer.keys:
-            check_info_keys(self.envs, self.warn)
+    def record(self, metrics: Metrics, episodes: list[Episode]) -> bool:
+        if (steps := getattr(self.agent.latest, "steps", None)) is not None and "losses/grad_norm" in metrics:
+            if not all(getattr(steps, name).sum().isfinite() for name in SOURCES if hasattr(steps, name)):
+                require_finite(self.agent, steps)
+            if self.first_weights:
+                self.first_weights.check(self.warn)
+                self.first_weights = None
+                check_policies(self.agent, steps, self.warn)
+            self.direction.check(steps)
+            self.saturation.check(steps, metrics)
+        if infinite := [x for x in episodes if not abs(x["return"]) < torch.inf]:
+            raise UserError(f"NaN or infinite reward by step {infinite[0]['step']}. Check the env.")
+        for key in self.info_keys if episodes else ():
+            if not any(key in episode["info"].get(SUMS, ()) for episode in episodes):
+                self.warn(f"info {key}", f"No info has held `{key}` yet, so it is not logged. Check its spelling.")
+        self.info_keys = () if episodes else self.info_keys
         self.trends.check(metrics, episodes)
-        self.saturation.check(metrics)
+        return False
 
-    def state(self) -> dict:
-        return asdict(self.trends.evidence)
+    def look_for_nan(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """A NaN from the env is the cause of whatever failed after it."""
+        if isinstance(error, Exception) and "Check the env" not in str(error):
+            if self.agent.rollout:
+                fields = {name: torch.stack([vars(x)[name] for x in self.agent.rollout]) for name in self.fields()}
+                require_finite(self.agent, type(self.agent.rollout[0])(**fields))
+            elif hasattr(self.agent.latest, "steps"):
+                require_finite(self.agent, self.agent.latest.steps)
 
-    def close(self) -> None:
-        self.probe.disarm()
-        self.envs.on_step = None
+    def fields(self) -> list[str]:
+        return [name for name in (*SOURCES, "live") if hasattr(self.agent.rollout[0], name)]
+
+    def state_dict(self) -> dict:
+        return {"evidence": asdict(self.trends.evidence), "kinds": self.warn.kinds}
+
+
+def require_finite(agent: Agent, steps: Batch) -> None:
+    """`steps` are the latest that the agent has observed."""
+    found = []
+    counts = steps.live.sum(1).cpu()
+    for name, source in SOURCES.items():
+        if hasattr(steps, name) and (wrong := ~getattr(steps, name).isfinite().flatten(1).all(1)).any():
+            t = int(wrong.int().argmax())
+            found.append((agent.global_step - int(counts[t + (name != "obs") :].sum()), source))
+    for step, source in sorted(found)[:1]:
+        raise UserError(f"NaN or infinite {source} at step {step}. Check the env. Any checkpoint is intact.")

@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 
 from ...console import Warnings, digits
-from ...envs.scores import Episode
-from ...envs.stepping import Envs
-from ...protocols import Agent, Metrics
+from ...protocols import Agent, Episode, Metrics
 
 EARLY = 0.5  # of the run: a collapse after this may be convergence, and a flat start before it may be exploration
 COLLAPSED_ENTROPY, COLLAPSED_STD = 0.005, 0.02
@@ -28,8 +26,8 @@ class Evidence:
 
 
 class Trends:
-    def __init__(self, agent: Agent, envs: Envs, warn: Warnings, evidence: Evidence) -> None:
-        self.agent, self.envs, self.warn, self.evidence = agent, envs, warn, evidence
+    def __init__(self, agent: Agent, limit: int | None, warn: Warnings, evidence: Evidence) -> None:
+        self.agent, self.limit, self.warn, self.evidence = agent, limit, warn, evidence
         self.total_steps = agent.args.total_steps
 
     def check(self, metrics: Metrics, episodes: list[Episode]) -> None:
@@ -79,8 +77,8 @@ class Trends:
         evidence = self.evidence
         for episode in episodes:
             if evidence.first_return is None:
-                evidence.first_return = episode.total
-            evidence.return_has_varied |= episode.total != evidence.first_return
+                evidence.first_return = episode["return"]
+            evidence.return_has_varied |= episode["return"] != evidence.first_return
         is_late = progress >= EARLY and evidence.episodes + len(episodes) >= ENOUGH_EPISODES
         if is_late and evidence.first_return is not None and not evidence.return_has_varied:
             symptom = f"The reward never varies: every episode has returned {digits(evidence.first_return)}"
@@ -88,7 +86,7 @@ class Trends:
             self.warn("reward", f"{symptom}, so there is nothing to learn from. {fix}")
 
     def check_endings(self, progress: float) -> None:
-        longest, limit = self.agent.global_step // self.envs.num_envs, self.envs.declared_limit
+        longest, limit = self.agent.global_step // self.agent.args.num_envs, self.limit
         if progress >= 1 or (longest > limit if limit else progress >= EARLY and longest > 1000):
             symptom = f"No episode has ended in {longest:,} steps of each env, so there is no return to log"
             fix = "Give --max-episode-steps, or train for longer, or on fewer envs."

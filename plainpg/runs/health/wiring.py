@@ -1,6 +1,5 @@
-"""Faults that show at once: parts of an edited agent, or of an env, that are not connected to anything."""
+"""Faults that show at once: parts of an edited agent that are not connected to anything."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -9,9 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...console import Warnings
-from ...envs.stepping import Envs
-from ...protocols import Agent, Batch, Policy
-from ...randomness import separate_streams
+from ...errors import require
+from ...protocols import Agent, Batch
+from ..fitting import undisturbed
 
 LOG_PROB_TOLERANCE = 1e-3
 
@@ -63,9 +62,8 @@ class Weights:
                 unheld.add(name)
             elif name != "agent.model.critic" or getattr(self.agent.args, "baseline", True):
                 unused.add(name)
-        if names := ", ".join(sorted(unheld)):
-            fix = "Pass it to agent.learn(), or freeze it with requires_grad_(False)."
-            warn("unheld", f"No optimiser holds {names}, so it never trains. Was it made after the optimiser? {fix}")
+        fix = "Was it made after the optimiser? Pass it to agent.learn(), or freeze it with requires_grad_(False)."
+        require(not unheld, f"No optimiser holds {', '.join(sorted(unheld))}, so it never trains. {fix}")
         if names := ", ".join(sorted(unused)):
             fix = "Add its term to the loss, or freeze it with requires_grad_(False)."
             warn("unused", f"No gradient reaches {names}. Is it detached, or left out of the loss? {fix}")
@@ -74,52 +72,11 @@ class Weights:
         return p in self.sums and not torch.equal(self.sums[p], p.detach().abs().sum())
 
 
-class PolicyProbe:
-    """Catches the distribution that the agent acts on at one step, and sets it against the one that it learns from."""
-
-    def __init__(self, agent: Agent, warn: Warnings) -> None:
-        self.agent, self.warn = agent, warn
-
-    def arm(self) -> None:
-        vars(self.agent).setdefault("policy", self)  # hides the method, for one call
-
-    def disarm(self) -> None:
-        if vars(self.agent).get("policy") is self:
-            del vars(self.agent)["policy"]
-
-    def __call__(self, step: Batch, training: bool) -> Policy:
-        self.disarm()
-        acting = self.agent.policy(step, training=training)
-        with suppress(Exception):  # a user's `forward` may need what only an update sets
-            if self.gap(acting, step) > LOG_PROB_TOLERANCE:
-                cause = "Was `policy` changed and not `forward`, or has the network dropout?"
-                fix = "Make both give the same distribution."
-                self.warn("policies", f"Acting and learning use different distributions. {cause} {fix}")
-        return acting
-
-    def gap(self, acting: Policy, step: Batch) -> float:
-        agent = self.agent
-        buffers = [x for _, module in owned(agent) if isinstance(module, nn.Module) for x in module.buffers()]
-        before = [x.clone() for x in buffers]  # batch normalisation changes them
-        try:
-            with separate_streams(0, agent.device):
-                action, step = acting.sample(), copy.copy(step)
-                step.action = action.cpu().numpy()
-                learning, _ = agent.forward(agent.samples(step[None]))
-                return (acting.log_prob(action) - learning.log_prob(action)).abs().max().item()
-        finally:
-            for buffer, values in zip(buffers, before, strict=True):
-                buffer.copy_(values)
-
-
-def check_masks(agent: Agent, envs: Envs, warn: Warnings) -> None:
-    fix = "Give --action-masks" if hasattr(agent.args, "action_masks") else "Use ppo_discrete.py with --action-masks"
-    with suppress(Exception):  # the run did not ask for the env's `action_masks`, which may be anything
-        if not getattr(agent.args, "action_masks", False) and envs.offered_masks() is not None:
-            warn("masks", f"The env offers an action mask that is not used, so illegal actions are taken. {fix}.")
-
-
-def check_info_keys(envs: Envs, warn: Warnings) -> None:
-    for key, seen in zip(envs.scorer.keys, envs.scorer.seen, strict=True):
-        if not seen:
-            warn(f"info {key}", f"No info has held `{key}` yet, so it is not logged. Check --log-info's spelling.")
+def check_policies(agent: Agent, steps: Batch, warn: Warnings) -> None:
+    """Sets the distribution that the agent acts on against the one that it learns from, at one step."""
+    with suppress(Exception), undisturbed(agent):  # a user's `forward` may need what only a minibatch has
+        step = steps[0]
+        acting = agent.policy(step, training=True).log_prob(step.action)
+        if (acting - agent.forward(step)[0].log_prob(step.action)).abs().max() > LOG_PROB_TOLERANCE:
+            cause = "Was `policy` changed and not `forward`, or has the network dropout?"
+            warn("policies", f"Acting and learning use different distributions. {cause} Make both give the same.")

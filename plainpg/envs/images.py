@@ -1,0 +1,84 @@
+"""Observations that hold images, each of which gets a CNN."""
+
+import math
+import os
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from ..protocols import Args, Encoder, Rows
+from ..runs.migration import FIRST_IMAGE_RULE
+from .batches import flatten_part, gather
+from .cnn import CNN, LARGE_SIDE, Joined, LayerInit, cnn_width
+from .spaces import Keys, leaves
+
+ALL_THREADS = torch.get_num_threads()
+
+
+class Part:
+    """One array of an observation. An image is read as (channels, height, width), and anything else flat."""
+
+    def __init__(self, keys: Keys, space: Space, is_image: bool, encoding: str) -> None:
+        self.keys, self.space, self.is_image = keys, space, is_image
+        self.shape: tuple[int, ...] = (spaces.flatdim(space),)
+        self.num_features = self.shape[0]
+        if is_image and isinstance(space, spaces.Box):
+            # The height and the width are the largest pair of neighbouring axes, a square pair first.
+            pairs = [(min(a, b), a == b and encoding != FIRST_IMAGE_RULE) for a, b in pairwise(space.shape)]
+            self.axis, is_bounded = pairs.index(max(pairs)), 0 < space.high.max() < 1e18
+            height, width = space.shape[self.axis : self.axis + 2]
+            self.shape = (math.prod(space.shape) // (height * width), height, width)
+            self.num_features = cnn_width(self.shape)
+            self.brightest = float(space.high.max()) if is_bounded else 1.0
+            self.is_picture = is_bounded and min(height, width) >= LARGE_SIDE  # small grids hold codes, not brightness
+
+    def __call__(self, batch: Rows, dtype: torch.dtype) -> Tensor:
+        x = gather(batch, self.keys, self.space)
+        if self.is_image:
+            x = x.movedim((self.axis + 1, self.axis + 2), (-2, -1))
+        return flatten_part(x, self.space, dtype)
+
+    def dim(self, pixels: Tensor) -> Tensor:
+        return pixels.to(torch.float32, copy=True).div_(self.brightest)
+
+
+class ImageEncoder:
+    """Makes a batch of observations one tensor: a lone image (N, C, H, W), and anything else (N, D)."""
+
+    def __init__(self, flat: Encoder, images: list[spaces.Box], args: Args) -> None:
+        """`flat` is the script's encoder, and `images` are the parts of its space that the script takes for images."""
+        self.space, self.shape, self.dtype, self.standardised = flat.space, flat.shape, flat.dtype, flat.standardised
+        parts = leaves(flat.space)
+        self.parts = [Part(keys, x, any(x is image for image in images), args.obs_encoding) for keys, x in parts]
+        self.image = None if self.parts[0].keys else self.parts[0]  # if it is all that is seen
+        if self.image:
+            self.shape, self.standardised = self.image.shape, args.norm_obs and not self.image.is_picture
+            self.dtype = torch.uint8 if str(flat.space.dtype) in ("uint8", "bool") else torch.float32
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(ALL_THREADS)  # unlike an MLP, a CNN gains by them
+
+    def __call__(self, batch: Rows) -> Tensor:
+        if self.image:
+            return self.image(batch, self.dtype).reshape(-1, *self.shape)
+        return torch.cat([part(batch, self.dtype) for part in self.parts], 1)
+
+    def cnn(self, normaliser: Callable[[Tensor], Tensor] | None, layer_init: LayerInit) -> CNN | Joined:
+        """The start of the trunk. A lone image is scaled within it; anything else comes standardised, if it is."""
+        if self.image:
+            return CNN(self.shape, normaliser or self.image.dim, layer_init)
+        nets: list[nn.Module] = []
+        for part in self.parts:
+            scale = nn.Identity() if self.standardised else part.dim
+            nets.append(CNN(part.shape, scale, layer_init) if part.is_image else nn.Identity())
+        sizes = [math.prod(part.shape) for part in self.parts]
+        return Joined(nets, sizes, sum(part.num_features for part in self.parts))
+
+
+def parts_of(encoder: Encoder | ImageEncoder) -> list[Part]:
+    """How either kind of encoder reads each part of an observation, in the order of the model's features."""
+    if isinstance(encoder, ImageEncoder):
+        return encoder.parts
+    return [Part(keys, space, False, "flat") for keys, space in leaves(encoder.space)]
