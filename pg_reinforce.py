@@ -248,7 +248,7 @@ class Agent:
         step = Batch(obs=self.encode(obs))
         step.first = step.obs.new_ones(len(step.obs), dtype=torch.bool)
         if masks is not None:
-            step.allowed = read_masks(masks, self.model.head.options)
+            step.allowed = read_masks(masks, self.model.head.options.to(step.obs.device))
         return step
 
     def policy(self, step: Batch, training: bool) -> "Policy":
@@ -979,7 +979,7 @@ def own_streams(seed: int, device: torch.device) -> ExitStack:
     (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)  # a CPU run touches no GPU
     return restore
 
-def main(argv: list[str] | None = None, args_type: type[Args] = Args, **train_keywords: Callable) -> None:
+def main(argv: list | None = None, args_type: type = Args, train: Callable = train, **functions: Callable) -> None:
     words, registry = sys.argv[1:] if argv is None else argv, ConstructorRegistry()  # a count may be 1e5, a dict JSON
     count = PrimitiveConstructorSpec(1, "INT", lambda x: int(f"{float(x[0]):.17g}"), np.isscalar, lambda x: [str(x)])
     table = PrimitiveConstructorSpec(1, "JSON", lambda x: json.loads(x[0]), lambda x: True, lambda x: [str(x)])
@@ -988,8 +988,8 @@ def main(argv: list[str] | None = None, args_type: type[Args] = Args, **train_ke
         args = tyro.cli(args_type, args=plainpg.respell(words, args_type) if plainpg else words, registry=registry)
         args.typed = [re.sub("^--(no[-_])?|=.*", "", word).replace("-", "_") for word in words if word[:2] == "--"]
         if args.evaluate and plainpg:
-            return plainpg.evaluate_saved(args, train_keywords, read_checkpoint, make_agent, new_env, evaluate)
-        train(args, **train_keywords)
+            return plainpg.evaluate_saved(args, functions, read_checkpoint, make_agent, new_env, evaluate)
+        train(args, **functions)
     except UserError as error:
         raise SystemExit(f"error: {error}") from None
 

@@ -268,7 +268,7 @@ class Agent:
         step = Batch(obs=self.encode(obs))
         step.first = step.obs.new_ones(len(step.obs), dtype=torch.bool)
         if masks is not None:
-            step.allowed = read_masks(masks, self.model.head.options)
+            step.allowed = read_masks(masks, self.model.head.options.to(step.obs.device))
         return step
 
     def policy(self, step: Batch, training: bool) -> "Policy":
@@ -301,13 +301,12 @@ class Agent:
         steps, self.rollout = stack(self.rollout).map(self.tensor), []
         steps.reward = self.rewards(steps)
         steps.old_log_prob, steps.old_value = self.scan(self.assess, steps)
-
         history = []
         for epoch in range(self.args.update_epochs):
             if epoch == 0:
                 self.estimate(steps, steps.old_value)
             elif self.args.recompute_advantages:
-                self.estimate(steps, self.scan(lambda batch: self.model.value(batch.obs), steps))
+                self.estimate(steps, self.scan(self.values, steps))
             for batch in self.minibatches(steps.map(lambda x: x.flatten(0, 1)), steps):
                 history.append(self.gradient_step(batch))
             if self.args.target_kl is not None and history[-1]["losses/approx_kl"] > self.args.target_kl:
@@ -330,6 +329,9 @@ class Agent:
         policy, value = self.forward(batch)
         return torch.stack([policy.log_prob(batch.action), value])
 
+    def values(self, batch: Batch) -> Tensor:
+        return self.model.value(batch.obs)
+
     def estimate(self, steps: Batch, value: Tensor) -> None:
         """Set each step's `advantage`, and the critic's `target`."""
         next_value = self.next_values(steps, value, self.model.value)
@@ -349,8 +351,7 @@ class Agent:
         """Every live sample once, shuffled, in near-equal parts of at least two."""
         rows = steps.live.flatten().nonzero().flatten()
         order = rows[torch.randperm(len(rows), device=self.device)]
-        for part in order.tensor_split(max(1, min(self.args.num_minibatches, len(rows) // 2))):
-            yield samples[part]
+        return (samples[part] for part in order.tensor_split(max(1, min(self.args.num_minibatches, len(rows) // 2))))
 
     def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
         self.optimizer.zero_grad()
@@ -981,7 +982,7 @@ def own_streams(seed: int, device: torch.device) -> ExitStack:
     (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)  # a CPU run touches no GPU
     return restore
 
-def main(argv: list[str] | None = None, args_type: type[Args] = Args, **train_keywords: Callable) -> None:
+def main(argv: list | None = None, args_type: type = Args, train: Callable = train, **functions: Callable) -> None:
     words, registry = sys.argv[1:] if argv is None else argv, ConstructorRegistry()  # a count may be 1e5, a dict JSON
     count = PrimitiveConstructorSpec(1, "INT", lambda x: int(f"{float(x[0]):.17g}"), np.isscalar, lambda x: [str(x)])
     table = PrimitiveConstructorSpec(1, "JSON", lambda x: json.loads(x[0]), lambda x: True, lambda x: [str(x)])
@@ -990,8 +991,8 @@ def main(argv: list[str] | None = None, args_type: type[Args] = Args, **train_ke
         args = tyro.cli(args_type, args=plainpg.respell(words, args_type) if plainpg else words, registry=registry)
         args.typed = [re.sub("^--(no[-_])?|=.*", "", word).replace("-", "_") for word in words if word[:2] == "--"]
         if args.evaluate and plainpg:
-            return plainpg.evaluate_saved(args, train_keywords, read_checkpoint, make_agent, new_env, evaluate)
-        train(args, **train_keywords)
+            return plainpg.evaluate_saved(args, functions, read_checkpoint, make_agent, new_env, evaluate)
+        train(args, **functions)
     except UserError as error:
         raise SystemExit(f"error: {error}") from None
 

@@ -1,14 +1,15 @@
-"""Export a run's policy as a torch.export program: a batch of raw observations in, the env's actions out.
+"""Export a run's policy, as ONNX or as a torch.export program: a batch of raw observations in, the env's actions out.
 
-The program holds the normaliser and the action scaling, takes any batch size, and needs only torch.
-https://docs.pytorch.org/docs/stable/export.html
+The file holds the normaliser and the action bounds, and takes any batch size.
 
-    python -m examples.export runs/NAME policy.pt2
+    python -m examples.export runs/NAME policy.onnx    # or policy.pt2
 
-    actions = torch.export.load("policy.pt2").module()(observations)  # in the dtype of the observation space
+    (actions,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"obs": observations})
+    actions = torch.export.load("policy.pt2").module()(observations)
 
-Dict observations go in as a dict of tensors, and Dict or Tuple actions come out as one. For a run that had a model_fn
-or an agent_fn of your own, call `export(load(run, model_fn, agent_fn=agent_fn), path)` yourself.
+A policy that learnt with masks also takes `mask`. A recurrent one also takes `memory`, which is zeros at an episode's
+start, and also gives `next_memory`. For a run that had a model_fn or an agent_fn of your own, call
+`export(load(run, model_fn, agent_fn=agent_fn), path)` yourself.
 """
 
 import argparse
@@ -19,87 +20,95 @@ from typing import cast
 
 import numpy as np
 import torch
-from gymnasium import Space, spaces
+from gymnasium import spaces
 from torch import Tensor, nn
 
-from plainpg.envs.observations import Encoder, FlatPart, ImagePart
-from plainpg.envs.spaces import assemble, leaves, map_arrays, pick
-from plainpg.errors import require
-from plainpg.protocols import Agent
-from plainpg.runs.checkpoints import read_file
+import ppo_continuous as ppo
+from plainpg.envs.images import parts_of
+from plainpg.envs.spaces import assemble, count_options, leaves, map_arrays, pick
+from plainpg.runs.migration import read_and_migrate
 
 SCRIPTS = ("pg_reinforce", "pg_a2c", "ppo_discrete", "ppo_continuous")
 
 
-def torch_type(dtype: np.dtype | None) -> torch.dtype:
-    return torch.from_numpy(np.zeros(1, dtype)).dtype
-
-
-class ToEnv(nn.Module):
-    """A head's `to_env`, in torch."""
-
-    def __init__(self, head: nn.Module, space: Space) -> None:
-        super().__init__()
-        self.shape, self.dtype, self.is_box = space.shape or (), torch_type(space.dtype), isinstance(space, spaces.Box)
-        if isinstance(space, spaces.Box):
-            self.constants = nn.Buffer(torch.tensor(np.array([head.centre, head.radius, space.low, space.high])))
-        else:
-            self.constants = nn.Buffer(torch.tensor(getattr(space, "start", 0)))
-
-    def forward(self, action: Tensor) -> Tensor:
-        action = action.reshape(-1, *self.shape)
-        if not self.is_box:
-            return (action + self.constants).to(self.dtype)
-        centre, radius, low, high = self.constants
-        action = centre + radius * action.double()
-        return (action if self.dtype.is_floating_point else action.round()).clamp(low, high).to(self.dtype)
-
-
 class Program(nn.Module):
-    """What `agent.predict` does, with its NumPy steps in torch. Parts that the actor does not see are zeros."""
+    """What `agent.predict_batch` does, for a batch of any size. Parts that the actor does not see are zeros."""
 
-    def __init__(self, agent: Agent, seen: list[FlatPart]) -> None:
+    def __init__(self, agent: ppo.Agent, seen: spaces.Space) -> None:
         super().__init__()
-        self.model, self.encoder, self.seen = cast(nn.Module, agent.model).eval(), cast(Encoder, agent.encode), seen
-        self.space, self.dtype = agent.action_space, torch_type(self.encoder.dtype)
-        parts, head = [part for _, part in leaves(self.space)], agent.model.head
-        self.to_env = nn.ModuleList(map(ToEnv, getattr(head, "parts", [head]), parts))
-        self.widths = [int(np.prod(part.shape or ())) for part in parts]
+        self.model, self.encoder, self.seen = agent.model, agent.encode, dict(leaves(seen))
+        if agent.uses_masks:  # for each option of each choice, its place in a mask
+            options = agent.model.head.options
+            self.places = nn.Buffer((options.flatten().cumsum(0) - 1).reshape(options.shape))
 
-    def forward(self, obs: Tensor | dict) -> object:
-        size, columns = cast(Tensor, pick(obs, self.seen[0].keys)).shape[0], []
-        for part in self.encoder.parts:
-            x = cast(Tensor, pick(obs, part.keys)) if part in self.seen else torch.zeros(size, *part.shape)
-            if isinstance(part, ImagePart) and part in self.seen:
+    def encode(self, obs: Tensor | dict) -> Tensor:
+        size, columns = cast(Tensor, pick(obs, next(iter(self.seen)))).shape[0], []
+        for part in parts_of(self.encoder):
+            x = cast(Tensor, pick(obs, part.keys)) if part.keys in self.seen else torch.zeros(size, *part.shape)
+            if part.keys in self.seen and part.is_image:
                 x = x.movedim((part.axis + 1, part.axis + 2), (-2, -1))
-            columns.append(x.to(self.dtype).reshape(size, -1))
-        policy = self.model.policy(torch.cat(columns, 1).reshape(size, *self.encoder.shape))  # type: ignore[operator]
-        actions = policy.mode().detach().reshape(size, -1).split(self.widths, 1)
-        return assemble(self.space, iter([convert(x) for convert, x in zip(self.to_env, actions, strict=True)]))
+            elif part.keys in self.seen and isinstance(part.space, spaces.Discrete | spaces.MultiDiscrete):
+                ranges = zip(np.ravel(part.space.start).tolist(), count_options(part.space).flat, strict=True)
+                codes = x.reshape(size, -1).split(1, 1)
+                x = torch.cat([code == torch.arange(a, a + int(n)) for code, (a, n) in zip(codes, ranges, strict=True)], 1)
+            columns.append(x.to(self.encoder.dtype).reshape(size, -1))
+        return torch.cat(columns, 1).reshape(size, *self.encoder.shape)
+
+    def forward(self, obs: Tensor | dict, mask: Tensor | None = None, memory: Tensor | None = None) -> object:
+        if memory is None:
+            policy = self.model.policy(self.encode(obs))
+        else:
+            outputs, next_memory = self.model.unroll(self.encode(obs)[None], memory)
+            policy = self.model.head(self.model.actor(outputs[0]))
+        if mask is not None:
+            policy = policy.only(mask[:, self.places])
+        actions = self.model.head.to_env(policy.mode()).to(torch.device("cpu"))
+        return actions if memory is None else (actions, next_memory)
 
 
-def export(agent: Agent, path: str | Path) -> None:
+def export(agent: ppo.Agent, path: str | Path) -> None:
     space = agent.observation_space
     if isinstance(space, spaces.Dict) and hasattr(agent.args, "actor_keys"):
         space = spaces.Dict({key: space[key] for key in agent.args.actor_keys})
-    paths = dict(leaves(space))
-    is_boxes = all(isinstance(part, spaces.Box) for part in paths.values())
-    require(is_boxes, "Only a policy for Box observations, or a Dict of them, can be exported. Try FlattenObservation.")
-    require(not getattr(agent.args, "action_masks", False), "This policy needs action masks, which the program lacks.")
-    is_plain = sum("policy" in vars(kind) for kind in type(agent).__mro__) == 1
-    require(is_plain, "This agent_fn has its own `policy` method, for a memory say, which the program would leave out.")
+    space.seed(0)
+    samples = [space.sample() for _ in range(16)]
+    obs = assemble(space, (torch.tensor(np.array([pick(x, keys) for x in samples])) for keys, _ in leaves(space)))
+    inputs: dict = {"obs": obs}
+    if agent.uses_masks:
+        inputs["mask"] = torch.ones(len(samples), int(agent.model.head.options.sum()), dtype=torch.bool)
+    if is_recurrent := hasattr(agent.model, "unroll"):
+        inputs["memory"] = torch.zeros(len(samples), 2 * agent.model.size)
 
-    example = assemble(space, (torch.tensor(np.array([part.sample()] * 2)) for part in paths.values()))
-    any_size = map_arrays(lambda _: {0: torch.export.Dim.DYNAMIC}, example)
-    program = Program(agent, [part for part in cast(Encoder, agent.encode).parts if part.keys in paths])
-    torch.export.save(torch.export.export(program, (example,), dynamic_shapes=(any_size,)), path)
+    program = Program(agent, space).eval().requires_grad_(False)
+    given = program(**inputs)[0] if is_recurrent else program(**inputs)
+    expected, action_keys = agent.predict_batch(samples, True, inputs.get("mask"), True), dict(leaves(agent.action_space))
+    is_same = all(np.allclose(pick(given, keys), [pick(x, keys) for x in expected], atol=1e-4) for keys in action_keys)
+    owners = [kind for kind in type(agent).__mro__ if "policy" in vars(kind)]
+    ppo.require(is_same and len(owners) <= 1 + is_recurrent, "This agent's own `policy` or `Encoder` would be left out.")
+
+    batch = torch.export.Dim("batch")
+    shapes = map_arrays(lambda _: {0: batch}, inputs)
+    if Path(path).suffix != ".onnx":
+        return torch.export.save(torch.export.export(program, (obs,), without_obs(inputs), dynamic_shapes=shapes), path)
+    names = {"input_names": named("obs", space) + list(without_obs(inputs))}
+    names["output_names"] = named("actions", agent.action_space) + ["next_memory"] * is_recurrent
+    torch.onnx.export(program, (), path, kwargs=inputs, dynamic_shapes=shapes, external_data=False, verbose=False, **names)
 
 
-def load(run: Path) -> Agent:
+def without_obs(inputs: dict) -> dict:
+    return {name: x for name, x in inputs.items() if name != "obs"}
+
+
+def named(name: str, space: spaces.Space) -> list[str]:
+    """ONNX has no dicts, so each part of a space has a name such as obs.camera."""
+    return [".".join(map(str, (name, *keys))) for keys, _ in leaves(space)]
+
+
+def load(run: Path) -> ppo.Agent:
     """With the script that wrote the run, and the agent of the example that it came from, if it came from one."""
-    saved = read_file(run)
+    saved = read_and_migrate(run / "checkpoint.pt" if run.is_dir() else run)
     name, config, agent_fn = saved["algorithm"], saved["config"], None
-    require(name in SCRIPTS, f"{name} is a script of your own. Pass its load(run) to export(), from Python.")
+    ppo.require(name in SCRIPTS, f"{name} is a script of your own. Pass its load(run) to export(), from Python.")
     examples = [path.stem for path in Path(__file__).parent.glob("ppo_*.py")]
     for origin in (config["exp_name"], config.get("driver", "").partition(".py@")[0]):
         if origin in examples and "agent_fn" in config:
@@ -110,10 +119,10 @@ def load(run: Path) -> Agent:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path, help="a run's directory, or its best.pt")
-    parser.add_argument("file", type=Path, help="such as policy.pt2")
+    parser.add_argument("file", type=Path, help="such as policy.onnx or policy.pt2")
     args = parser.parse_args(argv)
-    if args.file.suffix != ".pt2":
-        parser.error("the file's name must end in .pt2")
+    if args.file.suffix not in (".onnx", ".pt2"):
+        parser.error("the file's name must end in .onnx or .pt2")
     try:
         export(load(args.run), args.file)
     except (ValueError, OSError, ImportError, RuntimeError) as error:

@@ -89,7 +89,7 @@ def env_fn(args: Args) -> gym.vector.VectorEnv:
 
 class Halved(torch.nn.Sequential):
     def forward(self, pixels: Tensor) -> Tensor:
-        with torch.autocast(pixels.device.type, torch.bfloat16):
+        with torch.autocast(pixels.device.type, torch.bfloat16, enabled=self.training):  # evaluation keeps float32
             return super().forward(pixels).float()
 
 
@@ -98,16 +98,16 @@ class Agent(ppo.Agent):
 
     def __init__(self, observation_space: Space, action_space: Space, args: Args, model: ppo.ActorCritic | None = None):
         super().__init__(observation_space, action_space, args, model)
-        self.lives = np.zeros(())
+        self.lives = torch.zeros(())
         print(f"Sticky actions are {'on' if args.sticky_actions else 'off'}. Scores are of whole games, unclipped.")
         if args.bfloat16:
             self.model.trunk = Halved(*self.model.trunk)
 
     def store(self, step: ppo.Batch, infos: ppo.Extra) -> None:
         lives = ppo.read_info(infos, "lives")
-        lost = (lives < np.resize(self.lives, len(lives))) & ~step.first
+        lost = (lives < self.lives) & ~step.first if self.lives.shape == lives.shape else torch.zeros_like(step.first)
         self.lives = lives
-        step.reward = np.sign(step.reward)
+        step.reward = step.reward.sign()
         step.terminated, step.done = step.terminated | lost, step.done | lost
         super().store(step, infos)
 

@@ -16,6 +16,7 @@ from typing import SupportsFloat
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium import Space
 from torch import Tensor
 
@@ -34,9 +35,8 @@ class Args(ppo.Args):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("cost-limit", "cost-target", "multiplier-rate", "multiplier-gain"):
-            ppo.require(
-                0 <= getattr(self, name.replace("-", "_")) < np.inf, f"--{name} must be finite, and at least 0."
-            )
+            value = getattr(self, name.replace("-", "_"))
+            ppo.require(0 <= value < np.inf, f"--{name} must be finite, and at least 0.")
 
 
 class SpeedLimit(gym.Wrapper):
@@ -59,19 +59,26 @@ class Agent(ppo.Agent):
         self.cost_critic = self.learn(copy.deepcopy(self.model.critic), args.critic_learning_rate)
         self.cost_normaliser = ppo.Normaliser(()).to(self.device)
         self.integral = self.multiplier = 0.0
-        self.spent = np.zeros(())  # by each env, in its episode so far
+        self.spent = torch.zeros((), device=self.device)  # by each env, in its episode so far
         self.episode_costs: list[float] = []  # of the episodes that ended since the last update
         self.episodic_cost: float | None = None
 
     def store(self, step: ppo.Batch, infos: ppo.Extra) -> None:
-        step.cost = np.where(step.live, ppo.read_info(infos, "cost"), 0)
-        ppo.require(np.isfinite(step.cost).all(), 'The env must give a finite info["cost"] at every step.')
-        self.spent = np.where(step.first, 0, np.resize(self.spent, len(step.cost))) + step.cost
-        self.episode_costs += self.spent[step.done & step.live].tolist()
+        step.cost = ppo.read_info(infos, "cost").where(step.live, 0)
         super().store(step, infos)
+
+    def count_costs(self, steps: ppo.Batch) -> None:
+        ppo.require(steps.cost.isfinite().all(), 'The env must give a finite info["cost"] at every step.')
+        start = self.spent if self.spent.shape == steps.cost[0].shape else None
+        spent = ppo.running_sums(steps.cost, (~steps.first).float(), start)
+        self.episode_costs += spent[steps.done & steps.live].cpu().tolist()
+        self.spent = spent[-1]
 
     def update(self) -> dict[str, float]:
         args = self.args
+        if self.rollout:
+            kept = [ppo.Batch(cost=x.cost, first=x.first, done=x.done, live=x.live) for x in self.rollout]
+            self.count_costs(ppo.stack(kept).map(self.tensor))
         if self.episode_costs:
             self.episodic_cost, self.episode_costs = float(np.mean(self.episode_costs)), []
         if self.episodic_cost is not None:  # the excess is relative, so that one rate suits any size of cost
@@ -81,12 +88,12 @@ class Agent(ppo.Agent):
         metrics = super().update() | {"charts/multiplier": self.multiplier}
         return metrics if self.episodic_cost is None else metrics | {"charts/episodic_cost": self.episodic_cost}
 
-    def rewards(self, steps: ppo.Batch) -> np.ndarray:
+    def rewards(self, steps: ppo.Batch) -> Tensor:
         """Also scales the costs, by the size of their discounted sums within the rollout."""
-        zeros = np.zeros_like(steps.cost)
+        zeros = torch.zeros_like(steps.cost)
         sums = ppo.compute_gae(self.as_rewards(steps), zeros, zeros, self.args.gamma, 1)
-        self.cost_normaliser.update(self.tensor(sums[steps.live].astype(np.float32)))
-        steps.cost = steps.cost / self.cost_normaliser.rms().item()
+        self.cost_normaliser.update(sums[steps.live])
+        steps.cost = steps.cost / self.cost_normaliser.rms()
         return super().rewards(steps)
 
     def as_rewards(self, steps: ppo.Batch) -> ppo.Batch:
@@ -95,7 +102,7 @@ class Agent(ppo.Agent):
     def cost_value(self, obs: Tensor) -> Tensor:
         return self.cost_critic(self.model.features(obs).detach()).flatten()
 
-    def estimate(self, steps: ppo.Batch, value: np.ndarray) -> None:
+    def estimate(self, steps: ppo.Batch, value: Tensor) -> None:
         super().estimate(steps, value)
         cost_value = self.scan(lambda batch: self.cost_value(batch.obs), steps)
         next_value = self.next_values(steps, cost_value, self.cost_value)

@@ -7,11 +7,11 @@ The agent stores an action as one flat vector, and the env gets it in the shape 
         --env-wrappers examples.ppo_mixed_actions:Signed
 """
 
+import math
 from dataclasses import dataclass
 from typing import cast
 
 import gymnasium as gym
-import numpy as np
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
@@ -38,6 +38,7 @@ class Choice:
     """A categorical policy whose actions are (B, 1), to sit beside a Gaussian's (B, A)."""
 
     def __init__(self, logits: Tensor) -> None:
+        self.logits = logits
         self.distribution = torch.distributions.Categorical(logits=logits, validate_args=False)
 
     def sample(self) -> Tensor:
@@ -52,20 +53,21 @@ class Choice:
     def entropy(self) -> Tensor:
         return self.distribution.entropy()
 
+    def only(self, allowed: Tensor) -> "Choice":
+        return Choice(self.logits.where(allowed[:, 0], -1e9))
+
 
 class ChoiceHead(nn.Module):
     def __init__(self, space: spaces.Discrete) -> None:
         super().__init__()
-        self.space, self.num_inputs = space, int(space.n)
+        self.shape, self.start, self.num_inputs = (), int(space.start), int(space.n)
+        self.options = torch.ones(1, self.num_inputs, dtype=torch.bool)
 
     def forward(self, logits: Tensor) -> Choice:
         return Choice(logits)
 
-    def to_env(self, action: np.ndarray) -> np.ndarray:
-        return (action[:, 0].astype(int) + self.space.start).astype(self.space.dtype)
-
-    def metrics(self) -> dict[str, float]:
-        return {}
+    def to_env(self, action: Tensor) -> Tensor:
+        return action[:, 0].long() + self.start
 
 
 @dataclass
@@ -87,6 +89,21 @@ class Product:
         return torch.stack([part.entropy() for part in self.parts]).sum(0)
 
 
+class Actions(dict):
+    """A batch for each part of the space. A simulator gets them nested as it is, and other envs one action each."""
+
+    def __init__(self, space: Space, parts: list[Tensor]) -> None:
+        super().__init__(enumerate(parts))
+        self.space = space
+
+    def to(self, device: torch.device) -> object:
+        return assemble(self.space, (x.to(device) for x in self.values()))
+
+    def numpy(self, force: bool) -> list:
+        rows = zip(*(x.numpy(force=force) for x in self.values()), strict=True)
+        return [assemble(self.space, iter(row)) for row in rows]
+
+
 class ProductHead(nn.Module):
     """Gives each part's head its share of the actor's output."""
 
@@ -95,20 +112,24 @@ class ProductHead(nn.Module):
         self.space, self.parts = space, [make_head(part, args) for _, part in leaves(space)]
         self.heads = nn.ModuleList(self.parts)
         self.shares = [head.num_inputs for head in self.parts]
-        self.widths = [int(np.prod(head.space.shape)) for head in self.parts]
+        self.widths = [math.prod(head.shape) for head in self.parts]
         self.num_inputs = sum(self.shares)
 
     def forward(self, output: Tensor) -> Product:
         return Product([head(x) for head, x in zip(self.parts, output.split(self.shares, 1), strict=True)], self.widths)
 
-    def to_env(self, action: np.ndarray) -> list:
-        columns = np.split(action, np.cumsum(self.widths)[:-1], axis=1)
-        rows = zip(*(head.to_env(x) for head, x in zip(self.parts, columns, strict=True)), strict=True)
-        return [assemble(self.space, iter(row)) for row in rows]
+    def to_env(self, action: Tensor) -> Actions:
+        pairs = zip(self.parts, action.split(self.widths, 1), strict=True)
+        return Actions(self.space, [head.to_env(x) for head, x in pairs])
 
-    def metrics(self) -> dict[str, float]:
-        stds = [head.log_std.exp() for head in self.parts if isinstance(head, ppo.GaussianHead)]
-        return {"charts/policy_std": torch.cat(stds).mean().item()} if stds else {}
+    @property
+    def log_std(self) -> Tensor:
+        stds = [head.log_std for head in self.parts if isinstance(head, ppo.GaussianHead)]
+        return torch.cat(stds) if stds else self.parts[0].log_std  # then, like each of its parts, it has none
+
+    @property
+    def options(self) -> Tensor:
+        raise ppo.UserError("An action mask cannot be laid over mixed actions. Give --no-action-masks.")
 
 
 def make_head(space: Space, args: ppo.Args) -> ppo.Head:

@@ -8,6 +8,7 @@ Pinto et al. (2017), https://arxiv.org/abs/1710.06542
         --env-wrappers 'examples.ppo_privileged:Noisy(0.3)'
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -19,7 +20,7 @@ from torch import Tensor, nn
 
 import ppo_continuous as ppo
 from examples.ppo_mixed_actions import make_head
-from plainpg.envs.observations import Encoder
+from plainpg.envs.images import parts_of
 
 
 @dataclass
@@ -62,11 +63,16 @@ class Model(ppo.ActorCritic):
         ppo.require(not args.shared_layers, "--shared-layers would show the actor everything. Leave it out.")
 
         super().__init__(observation_space, action_space, args, make_head(action_space, args))
-        columns = Encoder(observation_space, args).columns(args.actor_keys)  # type: ignore[arg-type]
+        columns = self.columns(observation_space, args, args.actor_keys)
         all_seeing = self.critic
         self.make_outputs(len(columns), args)
         self.actor.insert(0, Select(columns))
         self.critic = all_seeing
+
+    def columns(self, space: Space, args: Args, keys: Sequence[str]) -> list[int]:
+        """Which of the trunk's features come from these keys."""
+        owners = [part.keys[0] for part in parts_of(ppo.make_encoder(space, args)) for _ in range(part.num_features)]
+        return [i for i, key in enumerate(owners) if key in keys]
 
 
 class Agent(ppo.Agent):
@@ -76,10 +82,8 @@ class Agent(ppo.Agent):
     def __init__(self, observation_space: Space, action_space: Space, args: Args, model: Model | None = None) -> None:
         super().__init__(observation_space, action_space, args, model or Model(observation_space, action_space, args))
 
-    def predict_batch(self, obs: ppo.Rows, deterministic: bool = True, first: ppo.Flags = False) -> np.ndarray:
-        if isinstance(obs, list):
-            obs = [self.filled(one) for one in obs]
-        return super().predict_batch(obs, deterministic, first)
+    def new_step(self, obs: ppo.Rows, masks: ppo.Extra) -> ppo.Batch:
+        return super().new_step([self.filled(one) for one in obs] if isinstance(obs, list) else obs, masks)
 
     def filled(self, obs: dict) -> dict:
         """The critic's parts cannot move the action, so any value will do for one that is missing."""

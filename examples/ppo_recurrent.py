@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from typing import Literal, cast
 
 import gymnasium as gym
-import numpy as np
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
@@ -73,6 +72,10 @@ class Model(ppo.ActorCritic):
         outputs, state = self.lstm(inputs, tuple(x.contiguous() for x in memory[None].chunk(2, -1)))
         return outputs, torch.cat(state, -1)[0]
 
+    def value(self, obs: Tensor) -> Tensor:
+        """At an episode's start."""
+        return self.critic(self.unroll(obs[None], obs.new_zeros(len(obs), 2 * self.size).float())[0][0]).flatten()
+
 
 class Agent(ppo.Agent):
     args: Args
@@ -80,56 +83,59 @@ class Agent(ppo.Agent):
 
     def __init__(self, observation_space: Space, action_space: Space, args: Args, model: Model | None = None):
         super().__init__(observation_space, action_space, args, model or Model(observation_space, action_space, args))
-        self.memories = {training: np.zeros((0, 0), np.float32) for training in (True, False)}
+        self.memories = {training: torch.zeros(0, 0, device=self.device) for training in (True, False)}
+
+    def memory(self, training: bool, num_envs: int) -> Tensor:
+        memory = self.memories[training]
+        return memory if len(memory) == num_envs else memory.new_zeros(num_envs, 2 * self.model.size)
 
     def policy(self, step: ppo.Batch, training: bool) -> ppo.Policy:
         """Evaluation has a memory of its own, so that it leaves the training episodes alone."""
-        step.memory = np.zeros((len(step.obs), 2 * self.model.size), np.float32)
-        if self.memories[training].shape == step.memory.shape:
-            step.memory[~step.first] = self.memories[training][~step.first]
-        outputs, memory = self.model.unroll(self.tensor(step.obs)[None], self.tensor(step.memory))
-        step.next_memory = self.memories[training] = memory.cpu().numpy()
-        return self.model.head(self.model.actor(outputs[0]))
+        step.memory = self.memory(training, len(step.obs)).masked_fill(self.tensor(step.first)[:, None], 0)
+        outputs, step.next_memory = self.model.unroll(self.tensor(step.obs)[None], step.memory)
+        self.memories[training] = step.next_memory
+        return ppo.masked(self.model.head(self.model.actor(outputs[0])), step)
 
     def forward(self, batch: ppo.Batch) -> tuple[ppo.Policy, Tensor]:
         """Minibatches bring the outputs of whole sequences. Any other sample takes one step from its own memory."""
         output = batch.output if hasattr(batch, "output") else self.model.unroll(batch.obs[None], batch.memory)[0][0]
-        return self.model.head(self.model.actor(output)), self.model.critic(output).flatten()
+        return ppo.masked(self.model.head(self.model.actor(output)), batch), self.model.critic(output).flatten()
 
-    def next_values(self, steps: ppo.Batch, value: np.ndarray, critic: Callable[[Tensor], Tensor]) -> np.ndarray:
+    def values(self, batch: ppo.Batch) -> Tensor:
+        return self.forward(batch)[1]
+
+    def next_values(self, steps: ppo.Batch, value: Tensor, critic: Callable[[Tensor], Tensor]) -> Tensor:
         """`next_memory` is from before any reset, so a time limit bootstraps with the ended episode's memory."""
-        successors = ppo.Batch(obs=steps.next_obs, memory=steps.next_memory)
-        return self.scan(lambda batch: self.forward(batch)[1], successors)
+        return self.scan(self.values, ppo.Batch(obs=steps.next_obs, memory=steps.next_memory))
 
     def minibatches(self, samples: ppo.Batch, steps: ppo.Batch) -> Iterator[ppo.Batch]:
         """Batches of (L, S, ...) whole sequences. The shorter ones are padded with steps that are not `live`."""
         rows = sequences(steps, self.args.sequence_length)
-        order = torch.randperm(rows.shape[1]).numpy()
-        for part in np.array_split(order, min(self.args.num_minibatches, len(order))):
-            batch = samples[self.tensor(rows[:, part].clip(min=0))]
-            batch.live = self.tensor(rows[:, part] >= 0)
+        order = self.tensor(torch.randperm(rows.shape[1]))
+        for part in order.tensor_split(min(self.args.num_minibatches, len(order))):
+            batch = samples[rows[:, part].clamp(min=0)]
+            batch.live = rows[:, part] >= 0
             yield batch
 
     def loss(self, batch: ppo.Batch) -> tuple[Tensor, dict[str, Tensor]]:
         batch.output, _ = self.model.unroll(batch.obs, batch.memory[0])
         return super().loss(batch[batch.live.nonzero(as_tuple=True)])
 
-    @torch.inference_mode()
     def value(self, obs: object) -> float:
         """The value of `obs` after all that `predict` has seen of the episode, in the env's reward units."""
-        memory = self.memories[False][:1] if self.memories[False].size else np.zeros((1, 2 * self.model.size))
-        batch = ppo.Batch(obs=self.tensor(self.encode([obs])), memory=self.tensor(memory.astype(np.float32)))
-        return (self.forward(batch)[1] * self.model.return_normaliser.rms()).item()
+        with torch.no_grad(), self.eval_mode():
+            batch = ppo.Batch(obs=self.tensor(self.encode([obs])), memory=self.memory(False, 1))
+            return (self.values(batch) * self.model.return_normaliser.rms()).item()
 
 
-def sequences(steps: ppo.Batch, longest: int) -> np.ndarray:
+def sequences(steps: ppo.Batch, longest: int) -> Tensor:
     """(L, S): the rows, among the T * N samples, of S runs of live steps within one episode each. -1 is padding."""
-    t = np.arange(len(steps.live))[:, None]
-    age = t - np.maximum.accumulate(np.where(steps.first, t, 0))  # since the episode's or the rollout's start
-    env, time = np.nonzero(steps.live.T)  # env by env, so that each sequence's steps are neighbours
+    t = torch.arange(len(steps.live), device=steps.live.device)[:, None]
+    age = t - (t * steps.first).cummax(0).values  # since the episode's or the rollout's start
+    env, time = steps.live.T.nonzero().unbind(1)  # env by env, so that each sequence's steps are neighbours
     position = age[time, env] % longest
-    which = np.cumsum(position == 0) - 1
-    rows = np.full((position.max() + 1, which[-1] + 1), -1)
+    which = (position == 0).cumsum(0) - 1
+    rows = t.new_full((int(position.max()) + 1, int(which[-1]) + 1), -1)
     rows[position, which] = time * steps.live.shape[1] + env
     return rows
 

@@ -11,7 +11,7 @@ Burda et al. (2018), https://arxiv.org/abs/1810.12894. Unlike there, one critic 
 import math
 from dataclasses import dataclass
 
-import numpy as np
+import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
@@ -43,7 +43,7 @@ class Agent(ppo.Agent):
         self.target = embedding([size, 128]).requires_grad_(False).to(self.device)
         self.predictor = self.learn(embedding([size, 128, 128]))
         # A random network cannot adapt to the scale of its input, so that is standardised, even for an image.
-        self.input_normaliser = ppo.Normaliser(self.encode.shape, self.encode.dtype == float).to(self.device)
+        self.input_normaliser = ppo.Normaliser(self.encode.shape, self.encode.dtype == torch.double).to(self.device)
         self.novelty_normaliser = ppo.Normaliser(()).to(self.device)
         self.bonus = 0.0
 
@@ -51,11 +51,11 @@ class Agent(ppo.Agent):
         x = self.input_normaliser(batch.next_obs).clamp(-5, 5)
         return (self.predictor(x) - self.target(x)).square().mean(1)
 
-    def rewards(self, steps: ppo.Batch) -> np.ndarray:
-        self.input_normaliser.update(self.tensor(steps.next_obs[steps.live]))
+    def rewards(self, steps: ppo.Batch) -> Tensor:
+        self.input_normaliser.update(steps.next_obs[steps.live])
         novelty = self.scan(self.novelty, steps)
-        self.novelty_normaliser.update(self.tensor(novelty[steps.live]))
-        bonus = self.args.bonus_coef * novelty / self.novelty_normaliser.rms().item()
+        self.novelty_normaliser.update(novelty[steps.live])
+        bonus = self.args.bonus_coef * novelty / self.novelty_normaliser.rms()
         self.bonus = float(bonus[steps.live].mean())
         steps.reward = steps.reward + bonus
         return super().rewards(steps)

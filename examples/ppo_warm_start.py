@@ -32,13 +32,12 @@ class Args(ppo.Args):
 def read_demos(path: str, observation_space: Space, action_space: Space) -> tuple[np.ndarray, np.ndarray]:
     try:
         with np.load(path) as file:
-            arrays = dict(file)
+            names, arrays = list(file), {name: file[name] for name in ("observations", "actions") if name in file}
     except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise ppo.UserError(
-            f"--demos {path} is not an .npz file of numbers. Write it with np.savez. {error}"
-        ) from error
+        fix = f"Write it with np.savez. {error}"
+        raise ppo.UserError(f"--demos {path} is not an .npz file of numbers. {fix}") from error
     for name, space in {"observations": observation_space, "actions": action_space}.items():
-        ppo.require(name in arrays, f"{path} has no array `{name}`, only {list(arrays)}.")
+        ppo.require(name in arrays, f"{path} has no array `{name}`, only {names}.")
         ppo.require(space.shape is not None, f"An array cannot hold {type(space).__name__} {name}. Flatten them.")
         x, shape = arrays[name], (len(np.atleast_1d(arrays["observations"])), *(space.shape or ()))
         fits = x.size and x.shape in (shape, (*shape, 1), shape[:-1] if shape[1:] == (1,) else shape)
@@ -46,6 +45,10 @@ def read_demos(path: str, observation_space: Space, action_space: Space) -> tupl
         is_finite = x.dtype.kind in "biuf" and np.isfinite(x).all()
         ppo.require(is_finite, f"`{name}` in {path} holds NaN, infinity or text. Drop those rows.")
         arrays[name] = x.reshape(shape)
+    if isinstance(observation_space, spaces.Box):  # envs stray a little beyond their bounds, but not by their width
+        low, high = observation_space.low.astype(float), observation_space.high.astype(float)
+        is_near = (low - (high - low) <= arrays["observations"]) & (arrays["observations"] <= high + (high - low))
+        ppo.require(is_near.all(), f"`observations` in {path} lie far outside {observation_space}. Check their units.")
     return arrays["observations"], arrays["actions"]
 
 
@@ -55,23 +58,19 @@ class Agent(ppo.Agent):
     def __init__(self, observation_space: Space, action_space: Space, args: Args, model: ppo.ActorCritic | None = None):
         model = model or ppo.ActorCritic(observation_space, action_space, args, make_head(action_space, args))
         super().__init__(observation_space, action_space, args, model)
-        self.has_cloned = False  # it clones when it first acts, so that a saved agent needs no file
+        self.has_cloned = bool(args.init_from)  # it clones as it first sees a step, so a saved agent needs no file
 
-    def act(self, obs: ppo.Rows) -> np.ndarray:
-        self.clone_once()
-        return super().act(obs)
+    def new_step(self, obs: ppo.Rows, masks: ppo.Extra) -> ppo.Batch:
+        if not self.has_cloned:
+            with torch.enable_grad():
+                self.clone()
+        return super().new_step(obs, masks)
 
-    def predict_batch(self, obs: ppo.Rows, deterministic: bool = True, first: ppo.Flags = False) -> np.ndarray:
-        self.clone_once()
-        return super().predict_batch(obs, deterministic, first)
-
-    def clone_once(self) -> None:
-        if self.has_cloned:
-            return
+    def clone(self) -> None:
         args, model = self.args, self.model
         ppo.require(args.demos, "Give --demos FILE.npz, with the arrays `observations` and `actions`.")
         observations, actions = read_demos(str(args.demos), self.observation_space, self.action_space)
-        obs, action = self.tensor(self.encode(observations)), self.tensor(self.in_policy_units(actions))
+        obs, action = self.tensor(self.encode(list(observations))), self.tensor(self.in_policy_units(actions))
         if model.obs_normaliser:
             model.obs_normaliser.update(obs)
         optimizer = torch.optim.Adam([*model.trunk.parameters(), *model.actor.parameters()])
@@ -90,9 +89,9 @@ class Agent(ppo.Agent):
         if isinstance(space, spaces.Discrete):
             ppo.require(np.isin(actions - space.start, range(space.n)).all(), outside)
             return (actions - space.start).astype(np.int64)[:, None]
-        scaled = (actions - head.centre) / np.where(head.radius > 0, head.radius, 1)
-        ppo.require(np.allclose(head.to_env(scaled), actions, atol=1e-5), outside)
-        return scaled.reshape(len(actions), -1).astype(np.float32)
+        centre, radius, low, high = head.scales.numpy(force=True)
+        ppo.require(np.allclose(actions.clip(low, high), actions, atol=1e-5), outside)
+        return ((actions - centre) / np.where(radius > 0, radius, 1)).reshape(len(actions), -1).astype(np.float32)
 
     def update(self) -> dict[str, float]:
         is_warm = self.global_step // self.args.batch_size > self.args.warmup_updates

@@ -22,6 +22,7 @@ from optuna.trial import TrialState
 
 import plainpg
 import ppo_discrete as ppo
+from plainpg.runs import secrets
 
 SPACE: dict[str, BaseDistribution] = {
     "learning_rate": FloatDistribution(3e-5, 1e-2, log=True),
@@ -36,7 +37,7 @@ FRESH = 1_000_000  # the winner's seeds start this far beyond the trials'
 class Args(ppo.Args):
     run_dir: str | None = "runs/search"  # for the study and its runs
     eval_every: int = 0  # env steps between the evaluations that may prune a trial; 0: a fifth of it
-    trials: int = 20  # that end or are pruned
+    trials: int = 20  # that end, are pruned, or fail with a NaN
     final_seeds: int = 3  # to score the winner on
 
 
@@ -53,7 +54,8 @@ def score(args: Args, params: dict, seed: int, name: str, trial: optuna.Trial | 
     settings = {name: getattr(args, name) for name in asdict(ppo.Args())} | params
     settings |= {"seed": seed, "run_dir": str(folder), "eval_every": args.eval_every or args.total_timesteps // 5}
     has_begun = (folder / "checkpoint.pt").exists()
-    agent = ppo.train(ppo.Args(resume=str(folder)) if has_begun else ppo.Args(**settings), on_iteration=report)
+    resumed = {"resume": str(folder), "env_kwargs": args.env_kwargs}  # which may hold a secret that no run keeps
+    agent = ppo.train(ppo.Args(**resumed if has_begun else settings), on_iteration=report)
     summary = Path(str(agent.run_dir), "summary.json")
     return json.loads(summary.read_text())["eval_return"] if summary.exists() else None
 
@@ -63,13 +65,21 @@ def search(args: Args, study: optuna.Study) -> None:
         study.tell(killed.number, state=TrialState.FAIL)
         study.enqueue_trial(killed.params, user_attrs=killed.user_attrs)
     space = {name: x for name, x in SPACE.items() if getattr(args, name) == getattr(Args, name)}
-    while len(study.get_trials(states=[TrialState.COMPLETE, TrialState.PRUNED])) < args.trials:
+    ended = [TrialState.COMPLETE, TrialState.PRUNED]
+    while sum(trial.state in ended or "diverged" in trial.user_attrs for trial in study.trials) < args.trials:
         trial = study.ask(space)
         number = trial.user_attrs.get("run", trial.number)
         trial.set_user_attr("run", number)
-        value = score(args, trial.params, args.seed + number, f"trial-{number}", trial)
-        study.tell(trial, value, TrialState.PRUNED if value is None else TrialState.COMPLETE)
+        try:
+            value = score(args, trial.params, args.seed + number, f"trial-{number}", trial)
+            study.tell(trial, value, TrialState.PRUNED if value is None else TrialState.COMPLETE)
+        except ppo.UserError as error:
+            if "NaN or infinite" not in str(error):
+                raise
+            trial.set_user_attr("diverged", str(error))
+            study.tell(trial, state=TrialState.FAIL)
 
+    ppo.require(study.get_trials(states=[TrialState.COMPLETE]), "No trial ran to its end. Narrow SPACE, or add --trials.")
     best, seeds = study.best_trial, [args.seed + FRESH + i for i in range(args.final_seeds)]
     scores = [score(args, best.params, seed, f"winner-{best.user_attrs['run']}-seed-{seed}") or 0.0 for seed in seeds]
     winner = {"params": best.params, "score_in_search": best.value, "seeds": seeds, "scores": scores}
@@ -79,6 +89,23 @@ def search(args: Args, study: optuna.Study) -> None:
     )
 
 
+def open_study(args: Args, argv: list[str]) -> None:
+    ppo.require(min(args.trials, args.final_seeds, args.eval_episodes) > 0, "A search needs trials, seeds, episodes.")
+    folder = Path(str(args.run_dir))
+    folder.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder / ".lock", timeout=0):
+        storage, pruner = f"sqlite:///{folder / 'study.db'}", optuna.pruners.MedianPruner(n_startup_trials=3)
+        study = optuna.create_study(storage=storage, study_name="ppo", direction="maximize", load_if_exists=True)
+        settings = json.dumps(secrets.hide(asdict(args)) | {"trials": None, "final_seeds": None, "run_dir": None})
+        began_with = json.loads(study.user_attrs.get("settings", "{}") if any(folder.glob("trial-*")) else "{}")
+        is_same = all(json.loads(settings).get(name) == x for name, x in began_with.items())
+        ppo.require(is_same, f"{folder} holds a search with other flags. Give them again, or another --run-dir.")
+        study.set_user_attr("settings", settings)
+        (folder / "command.json").write_text(json.dumps(secrets.without_secrets(argv)))
+        study.pruner, study.sampler = pruner, optuna.samplers.TPESampler(seed=args.seed + len(study.trials))
+        search(args, study)
+
+
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--resume", type=Path)
@@ -86,23 +113,7 @@ def main(argv: list[str]) -> None:
     if known.resume:
         ppo.require((known.resume / "command.json").exists(), f"{known.resume} holds no search.")
         argv = [*json.loads((known.resume / "command.json").read_text()), *argv, f"--run-dir={known.resume}"]
-    args = ppo.parse_args(argv, Args)  # type: ignore[attr-defined]
-    ppo.require(
-        min(args.trials, args.final_seeds, args.eval_episodes) > 0, "A search needs trials, seeds and episodes."
-    )
-
-    folder = Path(args.run_dir)
-    folder.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder / ".lock", timeout=0):
-        storage, pruner = f"sqlite:///{folder / 'study.db'}", optuna.pruners.MedianPruner(n_startup_trials=3)
-        study = optuna.create_study(storage=storage, study_name="ppo", direction="maximize", load_if_exists=True)
-        settings = json.dumps(asdict(args) | {"trials": None, "final_seeds": None, "run_dir": None})
-        is_same = not any(folder.glob("trial-*")) or study.user_attrs.get("settings") == settings
-        ppo.require(is_same, f"{folder} holds a search with other flags. Give another --run-dir.")
-        study.set_user_attr("settings", settings)
-        (folder / "command.json").write_text(json.dumps(argv))
-        study.pruner, study.sampler = pruner, optuna.samplers.TPESampler(seed=args.seed + len(study.trials))
-        search(args, study)
+    ppo.main(argv, Args, train=lambda args: open_study(args, argv))
 
 
 if __name__ == "__main__":

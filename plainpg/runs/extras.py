@@ -4,6 +4,8 @@ import inspect
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from torch import Tensor
+
 from ..cli.completing import added_fields
 from ..console import Warnings
 from ..envs.spaces import check_supported
@@ -34,6 +36,8 @@ def extras(run: Run, saved: dict, cleanup: ExitStack, new_env: NewEnv, evaluate:
     places = 'info["action_mask"], obs["action_mask"] or env.action_masks()'
     is_asked = "action_masks" in args.typed and args.action_masks
     require(masks is not None or not is_asked, f"--action-masks needs an env that gives {places}.")
+    if isinstance(masks, Tensor):  # a script would not wait for the device to check these
+        require((masks == masks.bool()).all(), "An action mask must hold booleans, or 0 and 1.")
     check_supported(agent.observation_space)
     agent.new_step(agent.envs.obs, masks)
 

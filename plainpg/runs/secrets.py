@@ -24,6 +24,18 @@ def hide(x: Plain, is_secret: bool = False) -> Plain:
     return cast(Plain, HIDDEN) if is_secret and isinstance(x, str) else x
 
 
+def holds_secret(text: str) -> bool:
+    """As JSON or Python would write one."""
+    return bool(re.search(rf"""(?i){NAMES}['"]?\s*[=:][\s\[({{]*['"]""", text))
+
+
+def without_secrets(argv: list[str]) -> list[str]:
+    """A command line, less each flag whose value holds one."""
+    values = [i for i, word in enumerate(argv) if holds_secret(word)]
+    left_out = {*values, *(i - 1 for i in values if not argv[i].startswith("--"))}
+    return [word for i, word in enumerate(argv) if i not in left_out]
+
+
 def check_wrappers(args: Args) -> None:
-    has_secret = re.search(rf"""(?i){NAMES}['"]?\s*[=:]\s*['"]""", " ".join(args.env_wrappers))
-    require(not has_secret, "--env-wrappers is saved as it is typed. Have the wrapper read its secret from os.environ.")
+    fix = "Have the wrapper read its secret from os.environ."
+    require(not any(map(holds_secret, args.env_wrappers)), f"--env-wrappers is saved as it is typed. {fix}")

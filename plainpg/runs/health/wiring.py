@@ -12,7 +12,7 @@ from ...errors import require
 from ...protocols import Agent, Batch
 from ..fitting import undisturbed
 
-LOG_PROB_TOLERANCE = 1e-3
+TOLERANCE = 1e-3
 
 
 def holdings(x: object, name: str, depth: int = 2) -> Iterator[tuple[str, object]]:
@@ -73,10 +73,16 @@ class Weights:
 
 
 def check_policies(agent: Agent, steps: Batch, warn: Warnings) -> None:
-    """Sets the distribution that the agent acts on against the one that it learns from, at one step."""
+    """Sets what `forward` gives at one step against `policy` and `values`, which are its shortcuts."""
+    has_other_values = False
     with suppress(Exception), undisturbed(agent):  # a user's `forward` may need what only a minibatch has
         step = steps[0]
         acting = agent.policy(step, training=True).log_prob(step.action)
-        if (acting - agent.forward(step)[0].log_prob(step.action)).abs().max() > LOG_PROB_TOLERANCE:
+        if (acting - agent.forward(step)[0].log_prob(step.action)).abs().max() > TOLERANCE:
             cause = "Was `policy` changed and not `forward`, or has the network dropout?"
             warn("policies", f"Acting and learning use different distributions. {cause} Make both give the same.")
+        if getattr(agent.args, "recompute_advantages", False):
+            with agent.eval_mode():
+                has_other_values = (agent.values(step) - agent.forward(step)[1]).abs().max() > TOLERANCE  # type: ignore[attr-defined]
+    fix = "Override it too, or give --no-recompute-advantages."
+    require(not has_other_values, f"`values` does not give the values that `forward` does. {fix}")
