@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import sys
+import tempfile
 from collections import defaultdict
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -15,6 +16,7 @@ try:
     from .logs.runs import GIVEN, TRAINING, WINDOW, Run, is_number
     from .logs.sheets import read_references
     from .report import plots, stats
+    from .report.folder import deliver
     from .report.groups import Group, group_runs, label_runs, merge_versions, varying
     from .report.tables import Row, as_latex, as_markdown, as_text, escape, write_csv
 except ImportError as error:
@@ -135,29 +137,29 @@ def add_caveats(groups: list[Group], metric: str | None, notes: list[str]) -> No
     notes.append("Unless a note says otherwise, pooled runs logged the same code and arguments, but for the seed.")
 
 
-def write_tables(tables: dict[str, tuple[str, list[Row]]], notes: list[str], out: Path) -> None:
-    markdown = []
+def write_tables(tables: dict[str, tuple[str, list[Row]]], notes: list[str], out: Path) -> str:
+    """Gives them as text for the terminal."""
+    markdown, text = [], ""
     for name, (title, rows) in tables.items():
         if rows:
-            print(f"{title}\n{as_text(rows)}\n")
+            text += f"{title}\n{as_text(rows)}\n\n"
             write_csv(rows, out / f"{name}.csv")
             markdown.append(f"## {escape(title)}\n\n{as_markdown(rows)}")
     if notes:
-        print(*(f"note: {note}" for note in notes), sep="\n")
         markdown.append("## Notes\n\n" + "".join(f"- {escape(note)}\n" for note in notes))
     (out / "results.md").write_text("\n".join(markdown), encoding="utf-8")
+    return text + "".join(f"note: {note}\n" for note in notes)
 
 
-def compare(args: argparse.Namespace) -> None:
-    notes: list[str] = []
-    runs, out = find_runs(args.folders, notes, args.smoothing, args.env_id, args.group), args.out
-    if not runs:
-        raise ValueError(" ".join(["found no run to compare.", *notes]))
-    logged = {name for run in runs for name in [*run.series, *run.finals]} - {TRAINING}
-    if args.metric and args.metric not in logged and logged != {GIVEN}:
-        raise ValueError(f"no run logged `{args.metric}`. There are: {', '.join(sorted(logged - {GIVEN}))}")
-    groups, labels = choose(merge_versions(runs, notes) if args.merge_versions else runs, args, notes)
-    add_caveats(groups, args.metric, notes)
+def draw_curves(groups: list[Group], labels: list[str], args: argparse.Namespace, out: Path) -> None:
+    look = plots.Look(args.band, args.size, args.title, args.xlabel, args.ylabel)
+    for name, against_time in (("curves_steps", False), ("curves_time", True)):
+        plots.plot_curves(groups, labels, args.metric or TRAINING, [against_time], out / name, look)
+    if not args.metric and all(len(run.series.get("eval/return", ())) > 1 for x in groups for run in x.runs):
+        plots.plot_curves(groups, labels, "eval/return", [False], out / "curves_evaluation", look._replace(ylabel=None))
+
+
+def report(groups: list[Group], labels: list[str], args: argparse.Namespace, notes: list[str], out: Path) -> str:
     scores = normalised_scores(groups, args.reference, notes)
     merits = {label: stats.iqm(*by_env.values()) for label, by_env in scores.items()}
     leaders = sorted(labels, key=lambda label: -merits.get(label, -np.inf))[: len(plots.LINES)]
@@ -166,33 +168,42 @@ def compare(args: argparse.Namespace) -> None:
     results, aggregate = [*map(result_row, groups)], aggregate_rows(scores, notes)
     measure = " or ".join(sorted({group.measure for group in groups}))
 
-    out.mkdir(parents=True, exist_ok=True)
-    figures = [f"{name}.{kind}" for name in ("aggregate", "profiles", "arguments") for kind in ("png", "pdf")]
-    for stale in ["aggregate.csv", "improvement.csv", *figures]:
-        (out / stale).unlink(missing_ok=True)
-    tables = {
-        "results": (f"Final {measure}, with a 95% interval for the mean", results),
-        "aggregate": (f"IQM of normalised {measure} across envs, with a 95% interval", aggregate),
-        "improvement": ("Probability that one setting beats another", improvement_rows(scores, leaders)),
-    }
-    write_tables(tables, notes, out)
     (out / "results.tex").write_text(as_latex(results, labels), encoding="utf-8")
     write_csv(each_run := run_rows(groups), out / "runs.csv")
     if swept := [name for name in swept_arguments(groups) if name in each_run[0]]:
         plots.plot_arguments(each_run, swept, measure, out / "arguments")
-
     shown = [label for label in labels if label in leaders]
-    drawn = [group for group in groups if group.label in shown]
-    for name, against_time in (("curves_steps", False), ("curves_time", True)):
-        plots.plot_curves(drawn, shown, args.metric or TRAINING, [against_time], out / name)
+    draw_curves([group for group in groups if group.label in shown], shown, args, out)
     if rows := [row for label in shown for row in aggregate if row["label"] == label]:
         plots.plot_aggregate(rows, shown, measure, out / "aggregate")
     env_ids = set().union(*scores.values())
     if complete := {label: [*by_env.values()] for label, by_env in scores.items() if by_env.keys() == env_ids}:
         plots.plot_profiles(complete, shown, measure, out / "profiles")
+    tables = {
+        "results": (f"Final {measure}, with a 95% interval for the mean", results),
+        "aggregate": (f"IQM of normalised {measure} across envs, with a 95% interval", aggregate),
+        "improvement": ("Probability that one setting beats another", improvement_rows(scores, leaders)),
+    }
+    return write_tables(tables, notes, out)
+
+
+def compare(args: argparse.Namespace) -> None:
+    notes: list[str] = []
+    runs = find_runs(args.folders, notes, args.smoothing, args.env_id, args.group)
+    if not runs:
+        raise ValueError(" ".join(["found no run to compare.", *notes]))
+    logged = {name for run in runs for name in [*run.series, *run.finals]} - {TRAINING}
+    args.metric = {name.replace("/", "_"): name for name in logged}.get(args.metric, args.metric)  # as in summary.json
+    if args.metric and args.metric not in logged and logged != {GIVEN}:
+        raise ValueError(f"no run logged `{args.metric}`. There are: {', '.join(sorted(logged - {GIVEN}))}")
+    groups, labels = choose(merge_versions(runs, notes) if args.merge_versions else runs, args, notes)
+    add_caveats(groups, args.metric, notes)
+    with tempfile.TemporaryDirectory() as drafts, plots.styled(args.style):
+        text = report(groups, labels, args, notes, Path(drafts))
+        deliver(Path(drafts), args.out, [*args.folders, *filter(None, [args.reference, args.style])])
     if args.archive:
         write_archive([run for group in groups for run in group.runs], args.archive, args.metric)
-    print(f"Wrote the tables and plots to {out}")
+    print(f"{text}Wrote the tables and plots to {args.out}")
 
 
 def main(argv: list[str]) -> int:
@@ -208,8 +219,19 @@ def main(argv: list[str]) -> int:
     add("--reference", type=Path, metavar="CSV", help="columns env,low,high: the scores that count as 0 and 1")
     add("--env-id", help="the env of logs that do not name theirs")
     add("--archive", type=Path, metavar="FILE.jsonl", help="also keep just enough to redraw them, a few kB a run")
-    add("--merge-versions", action="store_true", help="ignore edits to a script between its runs")
+    add("--merge-versions", action="store_true", help="ignore edits to the code between its runs")
+    add = parser.add_argument_group("learning curves").add_argument
+    add("--band", choices=plots.BANDS, default="seeds", help="what is drawn around a mean (default: the seeds' range)")
+    add("--size", nargs=2, type=float, metavar=("WIDTH", "HEIGHT"), help="in inches, with the legend")
+    add("--title", help="in place of the line that says what the curves show; '' for none")
+    add("--xlabel", help="of the curves against steps")
+    add("--ylabel")
+    add("--style", type=Path, metavar="FILE.mplstyle", help="a matplotlib style file, for every figure")
     args = parser.parse_args(argv)
+    if args.size and not all(1 <= inches <= 100 for inches in args.size):
+        parser.error("--size is in inches, from 1 to 100.")
+    if args.style and not args.style.is_file():
+        parser.error(f"--style {args.style} does not exist. Give the path of a matplotlib style file.")
     if not 1 <= args.smoothing <= 1_000_000:
         parser.error("--smoothing must be from 1 to 1,000,000 episodes.")
     try:

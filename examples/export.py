@@ -50,7 +50,9 @@ class Program(nn.Module):
             elif part.keys in self.seen and isinstance(part.space, spaces.Discrete | spaces.MultiDiscrete):
                 ranges = zip(np.ravel(part.space.start).tolist(), count_options(part.space).flat, strict=True)
                 codes = x.reshape(size, -1).split(1, 1)
-                x = torch.cat([code == torch.arange(a, a + int(n)) for code, (a, n) in zip(codes, ranges, strict=True)], 1)
+                x = torch.cat(
+                    [code == torch.arange(a, a + int(n)) for code, (a, n) in zip(codes, ranges, strict=True)], 1
+                )
             columns.append(x.to(self.encoder.dtype).reshape(size, -1))
         return torch.cat(columns, 1).reshape(size, *self.encoder.shape)
 
@@ -81,10 +83,15 @@ def export(agent: ppo.Agent, path: str | Path) -> None:
 
     program = Program(agent, space).eval().requires_grad_(False)
     given = program(**inputs)[0] if is_recurrent else program(**inputs)
-    expected, action_keys = agent.predict_batch(samples, True, inputs.get("mask"), True), dict(leaves(agent.action_space))
+    expected, action_keys = (
+        agent.predict_batch(samples, True, inputs.get("mask"), True),
+        dict(leaves(agent.action_space)),
+    )
     is_same = all(np.allclose(pick(given, keys), [pick(x, keys) for x in expected], atol=1e-4) for keys in action_keys)
     owners = [kind for kind in type(agent).__mro__ if "policy" in vars(kind)]
-    ppo.require(is_same and len(owners) <= 1 + is_recurrent, "This agent's own `policy` or `Encoder` would be left out.")
+    ppo.require(
+        is_same and len(owners) <= 1 + is_recurrent, "This agent's own `policy` or `Encoder` would be left out."
+    )
 
     batch = torch.export.Dim("batch")
     shapes = map_arrays(lambda _: {0: batch}, inputs)
@@ -92,7 +99,9 @@ def export(agent: ppo.Agent, path: str | Path) -> None:
         return torch.export.save(torch.export.export(program, (obs,), without_obs(inputs), dynamic_shapes=shapes), path)
     names = {"input_names": named("obs", space) + list(without_obs(inputs))}
     names["output_names"] = named("actions", agent.action_space) + ["next_memory"] * is_recurrent
-    torch.onnx.export(program, (), path, kwargs=inputs, dynamic_shapes=shapes, external_data=False, verbose=False, **names)
+    torch.onnx.export(
+        program, (), path, kwargs=inputs, dynamic_shapes=shapes, external_data=False, verbose=False, **names
+    )
 
 
 def without_obs(inputs: dict) -> dict:

@@ -5,9 +5,13 @@ The learning rate is not annealed: it falls when a gradient step finds the polic
 rises when it finds it near. Rudin et al. (2022), https://arxiv.org/abs/2109.11978
 
     python -m examples.ppo_robot --env-id Mjlab-Velocity-Flat-Unitree-Go1 --cuda
+
+An id such as my_task:make names a function of (num_envs, device) that gives any other simulator, an RSL-RL VecEnv say.
 """
 
 import importlib.util
+import pkgutil
+import re
 from dataclasses import dataclass
 from functools import reduce
 from typing import Literal
@@ -53,6 +57,8 @@ def env_fn(args: Args) -> object:
     device = args.device or ("cuda:0" if args.cuda and torch.cuda.is_available() else "cpu")
     changes = dict(args.env_kwargs)
     render_mode = changes.pop("render_mode", "rgb_array" if args.capture_video else None)
+    if re.fullmatch(r"[\w.]+:\w+", args.env_id):
+        return pkgutil.resolve_name(args.env_id)(args.num_envs, device, **changes)
     if importlib.util.find_spec("mjlab"):
         import mjlab.tasks  # noqa: F401
         from mjlab.envs import ManagerBasedRlEnv

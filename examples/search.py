@@ -79,7 +79,9 @@ def search(args: Args, study: optuna.Study) -> None:
             trial.set_user_attr("diverged", str(error))
             study.tell(trial, state=TrialState.FAIL)
 
-    ppo.require(study.get_trials(states=[TrialState.COMPLETE]), "No trial ran to its end. Narrow SPACE, or add --trials.")
+    ppo.require(
+        study.get_trials(states=[TrialState.COMPLETE]), "No trial ran to its end. Narrow SPACE, or add --trials."
+    )
     best, seeds = study.best_trial, [args.seed + FRESH + i for i in range(args.final_seeds)]
     scores = [score(args, best.params, seed, f"winner-{best.user_attrs['run']}-seed-{seed}") or 0.0 for seed in seeds]
     winner = {"params": best.params, "score_in_search": best.value, "seeds": seeds, "scores": scores}

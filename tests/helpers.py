@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from contextlib import closing
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -16,8 +17,6 @@ import pytest
 import torch
 from gymnasium import spaces
 from toy_envs import Count
-
-from plainpg.runs.setup import training_envs
 
 ROOT = Path(__file__).parent.parent
 NAMES = ["pg_reinforce", "pg_a2c", "ppo_discrete", "ppo_continuous"]
@@ -82,9 +81,18 @@ def spy_on_batches(agent):
 
 def open_envs(script, agent, env_fn, cleanup):
     """The envs that `train` would give this agent, reset."""
-    envs = training_envs(agent, env_fn(), env_fn, cleanup)
-    envs.reset(envs.seeds())
+    seed = agent.args.seed
+    cleanup.enter_context(script.own_streams(seed, agent.device))
+    envs = cleanup.enter_context(closing(script.make_envs(env_fn, agent.args)))
+    envs.reset([script.derive_seed(seed, f"env {i}") for i in range(envs.num_envs)])
     return envs
+
+
+def parse(script, argv):
+    """The Args that a command line gives to `train`."""
+    parsed = []
+    script.main(argv, train=parsed.append)
+    return parsed[0]
 
 
 def stop_at(step):
@@ -139,7 +147,7 @@ def import_copy(name, text):
 
 def without_package(script):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "plainpg.script", None)
+        patch.setitem(sys.modules, "plainpg", None)
         return import_copy(f"lone_{script.__name__}", Path(script.__file__).read_text())
 
 
@@ -157,6 +165,10 @@ def checkpoint(run="run"):
     return torch.load(Path(run, "checkpoint.pt"), weights_only=True)
 
 
+def reading(run="run"):
+    return checkpoint(run)["extras"]["display"]["reading"]
+
+
 def model_state(run="run"):
     return checkpoint(run)["agent"]["model"]["<state>"]
 
@@ -166,7 +178,7 @@ def weights(run="run"):
 
 
 def snapshot(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
 
 
 def wait_for(condition, seconds=180):

@@ -141,6 +141,19 @@ class Priced(gym.Env):
         return np.full(1, self.t, np.float32), price, self.t == 10, False, {"cost": price}
 
 
+class Remote(gym.Wrapper):
+    """Holds on to a token, as the client of a server would."""
+
+    def __init__(self, inner, server):
+        super().__init__(gym.make(inner))
+        assert server["api_token"] == "hunter2"
+        self.server = server
+
+    def reset(self, **options):
+        self.session = {"token": self.server["api_token"], "calls": 1}
+        return self.env.reset(**options)
+
+
 def images(shape, dtype=np.uint8, high=255):
     left = np.zeros(shape, dtype)
     left.flat[: left.size // 2] = high
@@ -172,4 +185,5 @@ OBSERVATIONS = {
 
 gym.register("Priced-v0", Priced)
 gym.register("Doomed-v0", lambda inner: Doomed(gym.make(inner)))
+gym.register("Remote-v0", lambda inner, server: Remote(inner, server))
 gym.register("toys/Patience-v0", Patience)

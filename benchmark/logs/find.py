@@ -14,7 +14,6 @@ from .sheets import NotThatTable, read_results
 
 OURS = {"metrics.jsonl", "episodes.csv", "checkpoint.pt", "summary.json"}
 NOT_LOGS = {".py", ".pyc", ".log", ".out", ".err", ".sh", ".pkl", ".md", ".png", ".pdf", ".tex", ".mp4", ".zip"}
-SUITE_ALIASES = [f"benchmark/results/{name}" for name in ("mujoco", "mujoco.jsonl", "small", "small.jsonl")]
 
 
 def walk(root: Path, seen: set[Path]) -> Iterator[tuple[Path, list[str]]]:
@@ -95,9 +94,6 @@ def find_runs(
     runs: list[Run] = []
     seen: set[Path] = set()
     for path in paths:
-        if not path.exists() and any(map(path.match, SUITE_ALIASES)):  # commands of earlier releases name these
-            notes.append(f"{path} stands for suite.jsonl, which holds the results of today's defaults.")
-            path = path.with_name("suite.jsonl")
         if not path.exists():
             raise ValueError(f"{path} does not exist. Give runs, folders that hold them, or CSV files.")
         found = read_folder(path, seen, notes, window) if path.is_dir() else read_file(path, notes)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -9,10 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from plainpg.runs.format import FORMAT_VERSION
+from plainpg.runs.secrets import hide
 
 from .runs import GIVEN, TRAINING, Run, is_number, read_columns, read_lines, thin
 
-TEXT = "exp_name env_id run_id run_dir init_from init_setting script_hash package_hash wandb_group".split()
+TEXT = "exp_name env_id run_id run_dir init_from init_setting script_hash package_hash source_hash wandb_group".split()
 
 
 def read_object(path: Path, notes: list[str]) -> dict:
@@ -48,7 +50,7 @@ def read_metrics(path: Path, notes: list[str]) -> dict[str, np.ndarray]:
 
 
 def read_run(path: Path, notes: list[str], window: int) -> Run | None:
-    config = read_object(path / "config.json", notes)
+    config = hide(read_object(path / "config.json", notes))
     if not {"env_id", "seed"} <= config.keys() or not is_number(config.get("format_version", 1)):
         notes.append(f"{path} is left out: its config.json is not a run's.")
         return None
@@ -57,7 +59,7 @@ def read_run(path: Path, notes: list[str], window: int) -> Run | None:
         return None
     summary = read_object(path / "summary.json", notes) if (path / "summary.json").exists() else {}
     versions = [config.get("script_hash", "")]
-    for key in ("script_hash", "driver", "package_hash"):  # any may have been edited before a resume
+    for key in ("script_hash", "driver", "package_hash", "source_hash"):  # any may have been edited before a resume
         if key in config and summary.get(key) not in (None, config[key]):
             versions.append(summary[key].rpartition("@")[2])
     run = Run(path, config, summary, read_metrics(path / "metrics.jsonl", notes), "+".join(versions))
@@ -73,7 +75,7 @@ def read_run(path: Path, notes: list[str], window: int) -> Run | None:
         run.smoothing = "mean of the last 100 episodes"
     elif "charts/episodic_return" in run.series:
         run.series[TRAINING], run.smoothing = thin(run.series["charts/episodic_return"]), "mean between log rows"
-    else:
+    elif "evaluated" not in config:
         notes.append(f"{path} has no episodes, so it has no curve.")
     return run
 
@@ -82,6 +84,9 @@ def write_archive(runs: list[Run], path: Path, metric: str | None) -> None:
     """One line a run, with no local path: its config and results, and the curves that redraw the plots."""
     if path.suffix != ".jsonl":
         path = path / "runs.jsonl"
+    read_archive(path, flaws := list[str]())
+    if flaws:
+        raise ValueError(f"{path} holds other things than archived runs. Give --archive another file.")
     lines = dict.fromkeys(line.strip() for line in read_lines(path))
     for run in runs:
         record = vars(run) | {"finals": run.finals | {name: x[-1, 2] for name, x in run.series.items() if "/" in name}}
@@ -90,11 +95,11 @@ def write_archive(runs: list[Run], path: Path, metric: str | None) -> None:
         record["series"] = {
             name: [[round(step), round(s, 2) if is_number(s) else None, float(f"{x:.6g}")] for step, s, x in thin(rows)]
             for name, rows in run.series.items()
-            if name in (TRAINING, GIVEN, metric)
+            if name in (TRAINING, GIVEN, metric) or (name == "eval/return" and len(rows) > 1)
         }
         lines[json.dumps(record, separators=(",", ":"), sort_keys=True)] = None
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".tmp")
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
     draft.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
     draft.replace(path)
 

@@ -3,6 +3,8 @@
 import json
 import math
 from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from plainpg.runs.format import BOOKKEEPING
 
 CURVE_POINTS, WINDOW = 100, 100  # the episodes that a training return is the mean of, in curves and tables alike
 EVALUATION, TRAINING, GIVEN = "evaluation return", "training return", "value as given"
+FUNCTIONS = ("env_fn", "model_fn", "agent_fn", "eval_env_fn", "on_iteration")
 
 
 @dataclass
@@ -56,7 +59,28 @@ class Run:
         arguments = {key: as_text(value) for key, value in sorted(self.config.items()) if key not in hidden}
         if self.config.get("init_from"):  # format 1 kept only the path of the run that it started from
             arguments.setdefault("init_setting", str(self.config["init_from"]))
-        return {key: text[:8] if key == "package_hash" else text for key, text in arguments.items()}
+        if self.unseen:
+            arguments["run"] = str(self.config.get("run_id", self.path.name))
+        return {key: text[:8] if key.endswith("_hash") else text for key, text in arguments.items()}
+
+    @property
+    def unseen(self) -> list[str]:
+        """What it depended on and could not record. Then nothing shows that another run is of the same method."""
+        config = self.config
+        if self.source != "plainpg" or "package_hash" in config or "script_hash" not in config:
+            return config.get("undescribed", [])
+        module, has_module, _ = str(config["env_id"]).partition(":")
+        own = [module] if has_module and module.partition(".")[0] not in libraries() else []
+        return [
+            f"a script that ran alone knew {name} only by name"
+            for name in (*FUNCTIONS, *own)
+            if name in (*config, *own)
+        ]
+
+
+@cache
+def libraries() -> set[str]:
+    return set(packages_distributions())
 
 
 def is_number(x: object) -> bool:

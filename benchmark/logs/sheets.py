@@ -1,6 +1,5 @@
 """Read the CSV files that people make: a table of results, and a table of reference scores."""
 
-import io
 import math
 import re
 from collections import defaultdict
@@ -10,88 +9,72 @@ from unicodedata import normalize
 import numpy as np
 import pandas as pd
 
-from .runs import GIVEN, Run
+from .runs import GIVEN, Run, read_lines
 
-RESULT_COLUMNS = ["env", "setting", "seed", "step", "value"]
 ALIASES = {"env_id": "env", "environment": "env", "global_step": "step", "_step": "step", "steps": "step"}
-MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-", "–", "—"}
-Rows = list[tuple[int, dict[str, str]]]  # each with its line number
+MISSING = ["", "nan", "na", "n/a", "#n/a", "null", "none", "-", "–", "—"]
 
 
 class NotThatTable(ValueError):
     """The file has no header with the columns that were asked for."""
 
 
-def read_cells(path: Path, delimiter: str) -> list[list[str]]:
+def column_name(text: str) -> str:
+    name = "_".join(text.replace('"', "").lower().split())
+    return ALIASES.get(name, name)
+
+
+def read_table(path: Path, names: list[str], numbers: list[str], notes: list[str]) -> pd.DataFrame:
+    """Those columns of text and of numbers, with each row's line as its index."""
+    columns, lines = [*names, *numbers], read_lines(path)
+    headers = (
+        (i, x) for i, line in enumerate(lines) for x in ",;\t|" if {*columns} <= {*map(column_name, line.split(x))}
+    )
+    if not (header := next(headers, None)):
+        raise NotThatTable(f"{path} has no header with the columns {','.join(columns)}. Is it saved as `CSV UTF-8`?")
+    start, delimiter = header
+    as_typed: dict = {"dtype": str, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
     try:
-        text = normalize("NFC", path.read_text("utf-8-sig"))
-        widest = range(max(line.count(delimiter) for line in text.split("\n")) + 1)
-        as_typed: dict = {"dtype": str, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
-        table = pd.read_csv(io.StringIO(text), sep=delimiter, names=widest, **as_typed)
+        table = pd.read_csv(path, sep=delimiter, skiprows=start, header=None, **as_typed)
     except UnicodeError:
-        raise NotThatTable(f"{path} is not UTF-8. Save it as `CSV UTF-8`.") from None
+        raise ValueError(f"{path} is not UTF-8. Save it as `CSV UTF-8`.") from None
     except pd.errors.ParserError as error:
-        raise NotThatTable(f"{path} may have a quote that is never closed. {str(error).strip()}") from error
-    return [[" ".join(cell.split()) for cell in cells] for cells in table.to_numpy()]  # a no-break space is a space
+        fix = "Quote any cell that holds the delimiter, and close each quote."
+        raise ValueError(f"{path} has a row with more cells than the header, or an open quote. {fix} {error}") from None
+
+    table = table.map(lambda cell: normalize("NFC", " ".join(cell.split())))  # a no-break space is a space
+    table.columns, table.index = [*map(column_name, table.iloc[0])], table.index + start + 1
+    if twice := [name for name in columns if [*table.columns].count(name) > 1]:
+        raise ValueError(f"{path} has two columns for `{twice[0]}`. Remove one.")
+    unnamed = table.iloc[:, max(i for i, name in enumerate(table.columns) if name) + 1 :]
+    for line in unnamed.index[unnamed.ne("").any(axis=1)]:
+        raise ValueError(f"{path}, line {line}, has more cells than the header. Quote any cell that holds a comma.")
+    table = table[columns][table[names[-1]].map(column_name).ne(names[-1]) & table.ne("").any(axis=1)]
+    is_row = table.ne("").sum(axis=1) > max(1, len(columns) - 3)
+    notes += [f"{path}, line {line}, is skipped: it is not a row of the table." for line in table.index[~is_row]]
+    return table[is_row].assign(**{name: read_numbers(path, table[is_row][name], delimiter) for name in numbers})
 
 
-def read_rows(path: Path, columns: list[str], notes: list[str]) -> tuple[Rows, str]:
-    """The rows under the header, wherever it is, and the delimiter that it uses."""
-    for delimiter in ",;\t|":
-        header, rows = None, []
-        for line, cells in enumerate(read_cells(path, delimiter), 1):
-            names = [ALIASES.get(name, name) for name in (cell.lower().replace(" ", "_") for cell in cells)]
-            if set(columns) <= set(names):
-                header = names[: max(i for i, name in enumerate(names) if name) + 1]
-                if twice := [name for name in columns if names.count(name) > 1]:
-                    raise ValueError(f"{path} has two columns for `{twice[0]}`. Remove one.")
-            elif header and any(cells[len(header) :]):
-                raise ValueError(f"{path}, line {line}, has more cells than the header. Quote any commas.")
-            elif header and any(cells):
-                row = dict(zip(header, cells, strict=False))
-                if sum(bool(row[name]) for name in columns) < len(columns) - 2 or sum(map(bool, cells)) == 1:
-                    notes.append(f"{path}, line {line}, is skipped: it is not a row of the table.")
-                else:
-                    rows.append((line, row))
-        if header:
-            return rows, delimiter
-    raise NotThatTable(f"{path} has no header with the columns {','.join(columns)}.")
-
-
-def readings(text: str) -> dict[str, float]:
-    """The number that a cell means, under each decimal mark that it could have been written with."""
-    text, found = re.sub(r"[\s'’]", "", text).replace("−", "-"), {}
-    for mark, grouping in (".,", ",."):
-        whole = rf"[1-9]\d{{0,2}}(?:[{grouping}]\d{{3}})+|\d*"
-        if re.fullmatch(rf"[+-]?(?=.?\d)(?:{whole})(?:[{mark}]\d*)?(?:[eE][+-]?\d+)?", text):
-            found[mark] = float(text.replace(grouping, "").replace(mark, "."))
-    return found
-
-
-def read_numbers(path: Path, rows: Rows, columns: list[str], delimiter: str) -> np.ndarray:
-    """(rows, columns), with NaN for an empty cell. One decimal mark must fit every cell, and leave no doubt."""
-    marks, cells = {".", ","}, []
-    for line, row in rows:
-        for name in columns:
-            found = dict.fromkeys(".,", math.nan) if row[name].lower() in MISSING else readings(row[name])
-            if not marks & found.keys():
-                raise ValueError(f"{path}, line {line}: write the {name} `{row[name]}` as a number such as 1234.5.")
-            marks &= found.keys()
-            cells.append((line, row[name], found))
-    for line, text, found in cells if len(marks) > 1 and delimiter != "," else []:
-        if abs(found["."] - found[","]) > 0:
-            both = f"{found['.']:g} or {found[',']:g}"
-            raise ValueError(f"{path}, line {line}: `{text}` could be {both}. Save it with commas between the cells.")
-    return np.array([found[max(marks)] for *_, found in cells]).reshape(len(rows), len(columns))  # "." sorts last
+def read_numbers(path: Path, cells: pd.Series, delimiter: str) -> pd.Series:
+    """With NaN for an empty cell. The decimal mark is a point, and there are no marks between thousands."""
+    values = pd.to_numeric(cells.str.replace("−", "-"), errors="coerce").astype(float)
+    for line, text in cells[~np.isfinite(values) & ~cells.str.lower().isin(MISSING)].items():
+        raise ValueError(f"{path}, line {line}: write the {cells.name} `{text}` as a number such as 1234.5.")
+    pointed = cells[cells.str.contains(".", regex=False)]
+    if delimiter != "," and len(pointed) and pointed.str.fullmatch(r"[-−]?[1-9]\d{0,2}\.\d{3}").all():
+        line, text = next(iter(pointed.items()))
+        doubt = f"`{text}` could be {text} or {text.replace('.', '')}"
+        raise ValueError(f"{path}, line {line}: {doubt}. Save it with commas between the cells.")
+    return values
 
 
 def read_results(path: Path, notes: list[str]) -> list[Run]:
-    rows, delimiter = read_rows(path, RESULT_COLUMNS, notes)
     points: dict[tuple[str, ...], dict[float, float]] = defaultdict(dict)
-    for (line, row), (step, value) in zip(rows, read_numbers(path, rows, ["step", "value"], delimiter), strict=True):
-        if not (row["env"] and row["setting"] and row["seed"]):
+    table = read_table(path, ["env", "setting", "seed"], ["step", "value"], notes)
+    for line, env_id, setting, seed, step, value in table.itertuples():
+        if not (env_id and setting and seed):
             raise ValueError(f"{path}, line {line}, lacks its env, setting or seed. Fill in every row.")
-        run = (row["env"], row["setting"], re.sub(r"^0*(\d+?)([.,]0*)?$", r"\1", row["seed"]))
+        run = (env_id, setting, re.sub(r"^0*(\d+?)([.,]0*)?$", r"\1", seed))
         if math.isnan(step + value):
             notes.append(f"{path}, line {line}, has no step or no value.")
         if not math.isnan(step) and not np.array_equal(points[run].setdefault(step, value), value, equal_nan=True):
@@ -110,9 +93,8 @@ def read_results(path: Path, notes: list[str]) -> list[Run]:
 
 
 def read_references(path: Path, notes: list[str]) -> dict[str, tuple[float, float]]:
-    rows, delimiter = read_rows(path, ["env", "low", "high"], notes)
     references: dict[str, tuple[float, float]] = {}
-    for (line, row), (low, high) in zip(rows, read_numbers(path, rows, ["low", "high"], delimiter), strict=True):
-        if not abs(high - low) > 0 or references.setdefault(row["env"], (low, high)) != (low, high):
+    for line, env_id, low, high in read_table(path, ["env"], ["low", "high"], notes).itertuples():
+        if not abs(high - low) > 0 or references.setdefault(env_id, (low, high)) != (low, high):
             raise ValueError(f"{path}, line {line}: give each env once, with a low and a high that differ.")
     return references

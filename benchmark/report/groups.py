@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..logs.runs import EVALUATION, GIVEN, TRAINING, Run, as_text, is_number
+from ..logs.runs import EVALUATION, FUNCTIONS, GIVEN, TRAINING, Run, as_text, is_number
 
-FUNCTIONS = ("env_fn", "model_fn", "agent_fn", "eval_env_fn")
+FINISHED = 0.9  # of the steps of its setting's longest seed, for a log that does not say whether its run finished
 
 
 @dataclass
@@ -40,9 +40,9 @@ def varying(runs: list[Run]) -> list[str]:
 def merge_versions(runs: list[Run], notes: list[str]) -> list[Run]:
     versions, merged = defaultdict(set), []
     for run in runs:
-        versions[run.name].add((run.version, run.config.get("driver"), run.config.get("package_hash")))
+        versions[run.name].add((run.version, *map(run.config.get, ("driver", "package_hash", "source_hash"))))
         config = {key: x.rpartition("@")[0] if key == "driver" else x for key, x in run.config.items()}
-        merged.append(replace(run, version="", config=config | {"package_hash": None}))
+        merged.append(replace(run, version="", config=config | {"package_hash": None, "source_hash": None}))
     for name in [name for name in versions if len(versions[name]) > 1]:
         notes.append(f"{name}: {len(versions[name])} versions of the script are treated as one.")
     return merged
@@ -101,6 +101,10 @@ def group_runs(runs: list[Run], notes: list[str], metric: str | None = None, lab
 
 
 def make_group(env_id: str, label: str, runs: list[Run], measure: str, notes: list[str]) -> Group:
+    longest = max(run.summary.get("global_step", 0) for run in runs)
+    for run in runs:
+        if run.source != "plainpg" and run.summary.get("global_step", 0) < FINISHED * longest:
+            run.summary = {}
     scored, unscored = ([run for run in runs if (run.score(measure) is None) == lacks] for lacks in (False, True))
     for run in unscored:
         why = f"has no final {measure}, or one that is NaN" if run.summary else "is unfinished"
@@ -110,9 +114,6 @@ def make_group(env_id: str, label: str, runs: list[Run], measure: str, notes: li
         if (first := by_seed.setdefault(as_text(run.config["seed"]), run)) is not run:
             notes.append(f"{run.path} is left out: it repeats the setting and seed of {first.path}.")
         notes += [f"{run.path} warned: {warning}" for warning in run.summary.get("warnings", [])]
-    if len({run.config.get("on_iteration") for run in runs}) > 1:
-        doubt = "their on_iteration differs, which may only watch, or may change what is learnt"
-        notes.append(f"{env_id}, {label}: the runs are pooled, though {doubt}. If so, give each method an --exp-name.")
     return Group(env_id, label, list(by_seed.values()), measure, unscored if scored else [])
 
 
@@ -125,9 +126,8 @@ def note_pooling(group: Group, notes: list[str]) -> None:
         paths = ", ".join(str(run.path) for run in group.runs)
         notes.append(f"{where}, by their folders' names alone. If they differ, give each --group PATH LABEL: {paths}")
     elif functions := [name for name in FUNCTIONS if name in first.config]:
-        unseen = "; ".join(first.config.get("undescribed", [])) or "one may read a file or a setting of the machine"
-        doubt = f"Their {' and '.join(functions)} look alike, but not all that they depend on can be seen: {unseen}"
-        notes.append(f"{where}. {doubt}. If they are different methods, give each an --exp-name.")
+        doubt = f"Their {' and '.join(functions)} are alike. If those read data that differs"
+        notes.append(f"{where}. {doubt}, from a file or the machine, give each method an --exp-name.")
 
 
 def note_differences(groups: list[Group], notes: list[str]) -> None:
@@ -139,9 +139,10 @@ def note_differences(groups: list[Group], notes: list[str]) -> None:
     for group in groups:
         run = group.runs[0]
         but_for_hashes = {key: x.partition("@")[0] if key in FUNCTIONS else x for key, x in run.arguments.items()}
-        alike[run.name, run.version, json.dumps(but_for_hashes)].append(group)
+        alike[run.name, run.version, json.dumps(but_for_hashes | {"run": None})].append(group)
     for (name, *_), apart in alike.items():
         if len(apart) > 1 and all(len(group.runs) == 1 for group in apart):
-            doubt = f"{len(apart)} runs of {name} are kept apart only by what their functions hold, which may be a seed"
+            why = "; ".join(apart[0].runs[0].unseen) or "their functions hold different values, which may be a seed"
+            doubt = f"{len(apart)} runs of {name} are kept apart only because {why}"
             fix = "If they are one method, pool them with --group PATH LABEL. If not, give each an --exp-name."
             notes.append(f"{groups[0].env_id}: {doubt}. {fix}")

@@ -1,4 +1,4 @@
-"""Measure our speed beside Stable-Baselines3's, in turns, on one thread each. Leave the machine otherwise idle."""
+"""Measure our speed beside Stable-Baselines3's and RSL-RL's, in turns, on one thread each, on an idle machine."""
 
 import argparse
 import importlib.util
@@ -39,7 +39,9 @@ PIXELS = CARTPOLE | {"env_id": f"{__package__}.peers:Pixels-v0", "actor_layers":
 LSTM = CARTPOLE | {"actor_layers": [64], "critic_layers": [64], "memory_size": 64, "sequence_length": 64}
 PAIR: dict[str, dict] = {"sb3": {}, "ours": {}}
 TRIO = PAIR | {"compiled": {"compile": True}}
-POOLS: dict = {"in one process": {}, "a worker for each core": {"async_envs": True, "num_workers": os.cpu_count()}}
+POOLS: dict = {"in one process": {}, "with workers": {"async_envs": True}}
+ROBOT = {"env_id": f"{__package__}.robots:Drift", "num_envs": 4096, "num_steps": 24}
+ROBOT |= {"actor_layers": [128, 128], "critic_layers": [128, 128]}
 KINDS: dict = {"separate": {}, "native": {"native_envs": True}}
 WORKS = {
     "ppo-cartpole": Work("ppo_discrete", 40_960, PPO | CARTPOLE | batches(4, 128, 4, 4), TRIO),
@@ -49,13 +51,15 @@ WORKS = {
     "defaults-hopper": Work("ppo_continuous", 16_384, {"env_id": "Hopper-v5"}, PAIR),
     "ppo-pixels": Work("ppo_discrete", 4096, PPO | PIXELS | batches(8, 128, 4, 4), PAIR),
     "recurrent": Work("examples.ppo_recurrent", 8192, PPO | LSTM | batches(8, 64, 4, 10), PAIR),
-    "workers": Work("ppo_continuous", 16_384, {"env_id": "Humanoid-v5"}, POOLS),
+    "workers": Work("ppo_continuous", 32_768, {"env_id": "Humanoid-v5"}, POOLS),
+    "robot": Work("examples.ppo_robot", 491_520, ROBOT, {"rsl-rl": {}, "ours": {}}),
     "native": Work("ppo_discrete", 262_144, CARTPOLE | batches(1024, 32, 1, 1), KINDS),
 }
 
 
 def command(side: str, script: str, settings: dict) -> list[str]:
-    program = ["-m", f"{__package__}.peers", f"--algorithm={script}"] if side == "sb3" else [str(find_script(script))]
+    peers = {"sb3": ["-m", f"{__package__}.peers", f"--algorithm={script}"], "rsl-rl": ["-m", f"{__package__}.robots"]}
+    program = peers.get(side) or [str(find_script(script))]
     return [sys.executable, *program, *(f"--{name}={value}" for name, value in settings.items())]
 
 
@@ -94,7 +98,8 @@ def in_turns(work: Work, args: argparse.Namespace) -> list[Row]:
 
 def main(argv: list[str]) -> int:
     parser, parts = argparse.ArgumentParser("benchmark.speed", description=__doc__), [*WORKS, "time-to-return"]
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(WORKS), help="default: all but the last")
+    usual = [name for name in WORKS if name != "robot"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=usual, help="default: all but robot and the last")
     parser.add_argument("--pairs", type=int, default=3, help="turns of each side, each on its own seed (default: 3)")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the length of every run")
     parser.add_argument("--device", default="cpu", help="for both sides")
@@ -102,8 +107,15 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     if args.pairs < 1 or not 0 < args.scale < math.inf:
         parser.error("--pairs and --scale must be above 0.")
-    if not importlib.util.find_spec("sb3_contrib") and set(args.parts) - {"workers", "native", "time-to-return"}:
+    if not importlib.util.find_spec("sb3_contrib") and set(args.parts) - {
+        "workers",
+        "native",
+        "robot",
+        "time-to-return",
+    }:
         parser.error("the comparison needs Stable-Baselines3: pip install stable-baselines3 sb3-contrib")
+    if "robot" in args.parts and not importlib.util.find_spec("rsl_rl"):
+        parser.error("the robot part needs RSL-RL: pip install rsl-rl-lib")
     try:
         for name in args.parts:
             rows = in_turns(WORKS[name], args) if name in WORKS else list(time_to_return_rows())

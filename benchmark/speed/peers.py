@@ -3,10 +3,8 @@
 It evaluates as our scripts do, on the same seed, and writes a run directory like theirs.
 """
 
-import json
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
+from benchmark.speed.runner import read_flags, write_run
 from plainpg.randomness import derive_seed
 
 if TYPE_CHECKING:
@@ -109,16 +108,9 @@ def stable_baselines(settings: dict) -> dict:
 
 
 def main(argv: list[str]) -> None:
-    settings: dict = {"eval_episodes": 10}
-    for name, _, text in (word.removeprefix("--").partition("=") for word in argv):
-        settings[name.replace("-", "_")] = text
-        with suppress(ValueError):
-            settings[name.replace("-", "_")] = json.loads(text.lower())
+    settings = read_flags(argv)
     settings["env_id"] = settings["env_id"].rpartition(":")[2]  # the module that it names is this one
-    folder = Path(settings["run_dir"])
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(settings))
-    (folder / "summary.json").write_text(json.dumps(stable_baselines(settings)))
+    write_run(Path(settings["run_dir"]), settings, stable_baselines)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import plainpg
 from plainpg.runs.format import package_sources
+from plainpg.runs.sources import local_sources
 
 INSTALLED = Path(plainpg.__file__).parents[1]  # the clone, or site-packages
 
@@ -42,7 +43,7 @@ def imported_code(program: Path, importers: tuple[Path, ...] = ()) -> dict[str, 
     """By file name: the plainpg package, the scripts that it imports, and any module through which it does."""
     found: dict[str, bytes] = {}
     for name in imported_names(program):
-        if name == "plainpg.script":
+        if name == "plainpg":
             found |= package_sources()
         path = None if name.startswith("plainpg") else locate(name, [x.parent for x in (*importers, program)])
         if not path or path.resolve() in (*importers, program):
@@ -56,3 +57,15 @@ def imported_code(program: Path, importers: tuple[Path, ...] = ()) -> dict[str, 
                 text += f"\n__path__.append({str(original.parent)!r})\n".encode()
                 found[f"{name.rpartition('.')[0].replace('.', '/')}/__init__.py"] = text
     return found
+
+
+def other_code(program: Path, words: list[str]) -> dict[str, bytes]:
+    """The local modules that it imports, or that these words of its command line name, as `module:Name` does.
+
+    They are not copied, because an env's module may read files that lie beside it.
+    """
+    given = map(Path, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+    named = [name for word in words for name in re.findall(r"([\w.]+)[:(]", word)]
+    sources = local_sources({program.name: program}, named, [program.parent, Path().absolute(), *given])
+    frozen = {program.name, *imported_code(program)}
+    return {name: source for name, source in sorted(sources.items()) if name not in frozen}

@@ -10,10 +10,13 @@ import shlex
 import shutil
 import signal
 import sys
+from functools import cache
 from pathlib import Path
 
+from plainpg.runs.secrets import holds_secret
+
 from .code import find_script, imported_code
-from .jobs import Job
+from .jobs import Job, hash_others
 from .local import run_locally
 
 SET_BY_THE_SWEEP = {"env-id", "seed", "run-dir", "resume", "evaluate"}
@@ -67,12 +70,18 @@ def plan(args: argparse.Namespace, flags: list[str]) -> list[Job]:
             raise ValueError(f"the sweep sets --{name} itself. Use --env-ids, --seeds and --out.")
         if names.count(name) > 1:
             raise ValueError(f"--{name} is given twice. Keep one.")
+    if any(map(holds_secret, [*args.grid, *(flags if args.slurm or args.dry_run else [])])):
+        raise ValueError(
+            "--grid, --slurm and --dry-run write the flags down. Have the env read secrets from os.environ."
+        )
     sources = {path: {path.name: path.read_bytes()} | imported_code(path) for path in map(find_script, args.scripts)}
     # Seeds vary slowest, so that a sweep that is cut short has something of every setting.
     combinations = itertools.product(args.seeds, args.env_ids, sources, itertools.product(*axes))
     out = args.out.resolve()
+    others = cache(hash_others)
     jobs = [
-        Job(path, sources[path], env_id, seed, grid, tuple(flags), out) for seed, env_id, path, grid in combinations
+        Job(path, sources[path], env_id, seed, grid, tuple(flags), out, others(path, env_id, (*grid, *flags)))
+        for seed, env_id, path, grid in combinations
     ]
     return list({job.run_dir: job for job in jobs}.values())
 

@@ -14,7 +14,14 @@ from pathlib import Path
 
 from plainpg.runs.format import digest
 
+from .code import other_code
+
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+EDITED = "A local module was edited after the sweep began. Run the sweep again."
+
+
+def hash_others(script: Path, env_id: str, flags: tuple[str, ...]) -> str:
+    return digest(b"".join(other_code(script, [env_id, *flags]).values()))
 
 
 def slug(text: str) -> str:
@@ -30,11 +37,12 @@ class Job:
     grid_flags: tuple[str, ...]
     other_flags: tuple[str, ...]
     out: Path
+    others: str  # a hash of the local modules that are not among the sources
 
     @cached_property
     def run_dir(self) -> Path:
-        """Named by a hash of the script and all flags, so that a run of anything else is never taken for this one."""
-        setting = json.dumps([self.script.name, self.env_id, self.grid_flags, self.other_flags]).encode()
+        """Named by a hash of the code and all flags, so that a run of anything else is never taken for this one."""
+        setting = json.dumps([self.script.name, self.env_id, self.grid_flags, self.other_flags, self.others]).encode()
         name = slug("_".join([self.script.stem, *(flag[2:] for flag in self.grid_flags)]))
         whole = digest(b"".join([*self.sources.values(), setting]))[:10]
         return self.out / slug(self.env_id) / f"{name}-{whole}" / f"seed-{self.seed}"
@@ -79,11 +87,18 @@ class Job:
                 pass  # some cluster filesystems have no locks
             if self.run_dir.exists() and not (self.can_resume or self.is_finished):
                 shutil.rmtree(self.run_dir)  # it broke before it saved anything
+            command = self.command(self.frozen_script)
+            if hash_others(self.script, self.env_id, self.grid_flags + self.other_flags) != self.others:
+                command = [
+                    sys.executable,
+                    "-c",
+                    f"raise SystemExit({EDITED!r})",
+                ]  # it fails as any run does, in its log
             imports = os.pathsep.join(filter(None, [str(self.script.parent), os.environ.get("PYTHONPATH")]))
             name = f"{slug(self.env_id)[:50]} {self.run_dir.parent.name}"
             group = {"WANDB_RUN_GROUP": name} if self.grid_flags else {}
             return subprocess.Popen(
-                self.command(self.frozen_script),
+                command,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -37,6 +37,8 @@ def complete_args(args: Args, given: Args, functions: Functions, saved: dict) ->
     named = [*given.typed, *changed_fields(given)]
     if args.resume:
         check_continuation(args, named, saved)
+        has_env = functions["env_fn"] or "env_fn" not in saved["config"]
+        require(has_env, "This run was given an env_fn. Use its own program, or pass the same again from Python.")
         is_same_dir = "run_dir" not in named or Path(str(args.run_dir)).resolve() == saved["dir"].resolve()
         require(is_same_dir, f"--run-dir {args.run_dir} contradicts --resume, which goes on in the run's own.")
     elif args.init_from:
@@ -74,7 +76,9 @@ def refuse_modules_within(folder: Path, args: Args, named: list[str]) -> None:
     for name, module in modules_named_by(args.env_id, args.env_wrappers):
         parts = module.split(".")
         places = [Path(root, *parts[:n]) for root in (os.getcwd(), *sys.path) for n in range(1, len(parts) + 1)]
-        files = [Path(f"{place}{name}{end}") for place in places for name in ("", "/__init__") for end in all_suffixes()]
+        files = [
+            Path(f"{place}{name}{end}") for place in places for name in ("", "/__init__") for end in all_suffixes()
+        ]
         is_inside = any(file.is_file() and file.resolve().is_relative_to(folder.resolve()) for file in files)
         fix = f"If you trust it, name it yourself with {flag(name)}."
         require(name in named or not is_inside, f"The run would import `{module}` from its own folder. {fix}")
@@ -117,7 +121,9 @@ def inherit(args: Args, named: list[str], saved: dict) -> None:
     for name in (x for x in (*MODEL_ARGS, *added_fields(args)) if x in before and x in vars(args)):
         if getattr(args, name) == before[name] or secrets.HIDDEN in str(before[name]):
             continue
-        require(name not in named or name not in MODEL_ARGS, f"The saved weights do not fit {flag(name)}. Leave it out.")
+        require(
+            name not in named or name not in MODEL_ARGS, f"The saved weights do not fit {flag(name)}. Leave it out."
+        )
         if name not in named:
             setattr(args, name, before[name])
             say(f"Taken from {args.init_from}: {flag(name)} {before[name]}")

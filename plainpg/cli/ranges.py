@@ -56,7 +56,9 @@ def make_plain(args: Args) -> None:
     for field in fields(args):
         value = getattr(args, field.name)
         try:
-            plain = ast.literal_eval(value[LITERAL]) if isinstance(value, dict) and LITERAL in value else as_plain(value)
+            plain = (
+                ast.literal_eval(value[LITERAL]) if isinstance(value, dict) and LITERAL in value else as_plain(value)
+            )
             json.dumps(plain)
         except (TypeError, ValueError):
             raise UserError(f"{flag(field.name)} must be plain data. Pass anything else inside env_fn.") from None

@@ -23,13 +23,13 @@ def is_plain(x: object) -> bool:
     if isinstance(x, np.ndarray):
         return x.dtype.kind in "biuf"
     if isinstance(x, dict):
-        return all(map(is_plain, x)) and all(map(is_plain, x.values()))
+        return all(map(is_plain, x)) and all(is_kept(key, value) for key, value in x.items())
     if type(x) in CONTAINERS:
         return all(map(is_plain, x))  # type: ignore[call-overload]
     return isinstance(x, Tensor | np.random.Generator) or (isinstance(x, SCALARS) and not hasattr(x, "_value_"))
 
 
-def is_kept(name: str, x: object) -> bool:
+def is_kept(name: object, x: object) -> bool:
     is_secret = isinstance(x, str) and is_secret_name(name)
     return name == OWN or (name != "_np_random" and not is_secret and is_plain(x))
 
@@ -73,7 +73,9 @@ class Attributes:
         kept: Values = []
         for i, values in enumerate(self.plain(seen)):
             also = {*(since[i] if since else ()), OWN}
-            kept.append({name: x for name, x in values.items() if name in also or mark(x) != self.at_first[i].get(name)})
+            kept.append(
+                {name: x for name, x in values.items() if name in also or mark(x) != self.at_first[i].get(name)}
+            )
         return kept
 
     def restore(self, saved: Values) -> None:

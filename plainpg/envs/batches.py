@@ -62,7 +62,7 @@ def look_up(info: object, keys: Sequence[str]) -> object:
 
 
 def read_numbers(infos: dict | list, keys: Sequence[str], like: Tensor) -> Tensor | None:
-    """Each env's info[key][key]..., with NaN for one that gives none. None if none does. An ended episode's is first."""
+    """Each env's info[key][key]..., with NaN for one that gives none. None if none does. An ended episode's wins."""
     if isinstance(infos, list):
         found = [look_up(info.get("final_info", info), keys) for info in infos]
         found = [look_up(info, keys) if x is None else x for info, x in zip(infos, found, strict=True)]

@@ -128,7 +128,9 @@ def explained(args: Args) -> Iterator[None]:
         raise UserError(f"--env-id {env_id} is not registered. {fix}") from error
     except TypeError as error:
         unknown = any(f"keyword argument '{key}'" in str(error) for key in args.env_kwargs)
-        require(not unknown, f"--env-kwargs: {str(error).partition(' was raised from')[0]}")  # the rest may hold a secret
+        require(
+            not unknown, f"--env-kwargs: {str(error).partition(' was raised from')[0]}"
+        )  # the rest may hold a secret
         raise
 
 

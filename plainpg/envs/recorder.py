@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import math
 from contextlib import suppress
 from typing import NamedTuple, SupportsFloat, cast
 
@@ -9,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from ..errors import UserError, require
+from ..errors import RewardNotFinite, UserError, require
 from ..protocols import Args
 from .attributes import Attributes, Values, is_kept, mark
 from .scores import Tally, with_tally
@@ -76,6 +77,8 @@ class Recorder(gym.Wrapper):
         if type(reward) is not float:
             require(np.size(reward) == 1, "The env's reward must be one number. Sum its parts in a wrapper.")  # type: ignore[arg-type]
             reward = np.asarray(reward, float).item()
+        if not math.isfinite(reward):
+            raise RewardNotFinite("NaN or infinite reward. Check the env.")
         if self._unchecked:
             check_observation(self._unchecked, obs)
             self._unchecked = self._codes  # a code that is out of range would be read as another

@@ -101,7 +101,9 @@ class Simulator(VectorEnv):
             clock, limit = episode_clock(self)
             require(clock is not None, f"{type(env).__name__} needs a reset() or an episode_length_buf to start anew.")
             cast(Tensor, clock).fill_(limit)
-            env.step(torch.zeros(self.num_envs, *self.single_action_space.shape or (), device=cast(Tensor, clock).device))
+            env.step(
+                torch.zeros(self.num_envs, *self.single_action_space.shape or (), device=cast(Tensor, clock).device)
+            )
         obs = env.get_observations()  # type: ignore[attr-defined]
         return as_groups(obs[0] if isinstance(obs, tuple) else obs), {}
 
@@ -109,7 +111,9 @@ class Simulator(VectorEnv):
         self.has_stepped = True
         if self.is_vec_env:
             obs, reward, done, extras = self.simulator.step(actions)
-            time_out = extras["time_outs"].bool() & done.bool() if "time_outs" in extras else torch.zeros_like(done).bool()
+            time_out = (
+                extras["time_outs"].bool() & done.bool() if "time_outs" in extras else torch.zeros_like(done).bool()
+            )
             terminated = done.bool() & ~time_out
         else:
             obs, reward, terminated, time_out, extras = self.simulator.step(actions)
@@ -159,5 +163,7 @@ def actor_group(space: Space, is_simulator: bool) -> str | None:
         return None
     names = [name for name in ACTOR_GROUPS if name in space.spaces]
     names += [name for name in space.spaces if len(space) == 1 and name not in CRITIC_GROUPS]
-    require(names or not is_simulator, f"Of the groups {list(space)}, none is the actor's. Name it `actor` or `policy`.")
+    require(
+        names or not is_simulator, f"Of the groups {list(space)}, none is the actor's. Name it `actor` or `policy`."
+    )
     return names[0] if names else None

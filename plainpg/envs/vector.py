@@ -163,14 +163,18 @@ class VectorEnvs:
             say_once("The vector env gives no final observation, so time limits use the one before it.")
             return map_arrays(partial(blend, done), before, self.obs)
         if not (isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object)):
-            return map_arrays(lambda new, last: blend(done, torch.as_tensor(last), new), self.obs, self.own_group(final))
+            return map_arrays(
+                lambda new, last: blend(done, torch.as_tensor(last), new), self.obs, self.own_group(final)
+            )
         next_obs = map_arrays(torch.clone, self.obs)
         for row in done.nonzero().flatten().tolist():  # each of these has a whole observation of its own
             map_arrays(lambda x, last, row=row: x[row].copy_(as_tensor(last)), next_obs, self.own_group(final[row]))
         return next_obs
 
     def masks(self) -> Rows | None:
-        masks = self.offered_masks() if self.args.action_masks and not isinstance(self.action_space, spaces.Box) else None
+        masks = (
+            self.offered_masks() if self.args.action_masks and not isinstance(self.action_space, spaces.Box) else None
+        )
         if masks is None or self.live is self.everyone or self.live.all():
             return masks
         # An ended episode may allow nothing. Its action is ignored, so it is allowed everything.
@@ -259,7 +263,7 @@ class Rounds(VectorEnvs):
         outcome = super().step(actions, self.playing if playing is None else playing)
         self.playing &= ~(self.over if playing is None else outcome[2] | outcome[3])
         self.begun |= self.live
-        if not (self.playing & self.begun if playing is None else self.playing).any():
-            if self.episodes is None or len(self.ended) < self.episodes:
-                self.restart(None)
+        is_over = not (self.playing & self.begun if playing is None else self.playing).any()
+        if is_over and (self.episodes is None or len(self.ended) < self.episodes):
+            self.restart(None)
         return outcome

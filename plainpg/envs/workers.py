@@ -1,6 +1,7 @@
 """--async-envs: the learner steps a share of the envs, and other processes the rest, each with the script's `Envs`."""
 
 import importlib.util
+import io
 import os
 import pickle
 import signal
@@ -15,6 +16,7 @@ from importlib.machinery import ModuleSpec
 from itertools import chain, pairwise
 from operator import attrgetter, methodcaller
 from pathlib import Path
+from types import ModuleType
 from typing import IO, cast
 
 import cloudpickle
@@ -32,6 +34,19 @@ from . import making
 DIED = "An env's process died. To see why, run without --async-envs."
 MOST_WORKERS = 1024
 MakeEnvs = Callable[[list[gym.Env], Args], Envs]
+
+
+class Pickler(cloudpickle.Pickler):
+    def reducer_override(self, x: object) -> object:
+        if isinstance(x, ModuleType) and type(x) is not ModuleType:  # as torch.backends.cudnn is
+            return importlib.import_module, (x.__name__,)
+        return super().reducer_override(x)
+
+
+def dumps(x: object) -> bytes:
+    """Functions and classes too, such as a lambda, or what a notebook has defined."""
+    Pickler(file := io.BytesIO()).dump(x)
+    return file.getvalue()
 
 
 def send(pipe: IO[bytes], message: object) -> None:
@@ -65,14 +80,14 @@ def serve() -> None:
                 if isinstance(request, bytes):  # a function of the envs. The first makes them.
                     result = pickle.loads(request)(envs)
                     envs, result = (envs, result) if envs else (result, None)
-                    send(replies, cloudpickle.dumps(result))
+                    send(replies, dumps(result))
                 else:
                     *outcome, infos = cast(Envs, envs).step(*request)
                     send(replies, pack_step(cast(Envs, envs), *outcome))
                     send(replies, pickle.dumps(infos))  # while the learner chooses the next actions
             except Exception as error:
                 error.add_note(traceback.format_exc())
-                send(replies, Failure(cloudpickle.dumps(error)))
+                send(replies, Failure(dumps(error)))
     if envs:
         envs.close()
 
@@ -98,7 +113,20 @@ class Worker:
         self.rows = rows
         self.unread: Infos | None = None  # whose share is still in the pipe
 
-    def send(self, message: object) -> None:
+    class Pickler(cloudpickle.Pickler):
+    def reducer_override(self, x: object) -> object:
+        if isinstance(x, ModuleType) and type(x) is not ModuleType:  # as torch.backends.cudnn is
+            return importlib.import_module, (x.__name__,)
+        return super().reducer_override(x)
+
+
+def dumps(x: object) -> bytes:
+    """Functions and classes too, such as a lambda, or what a notebook has defined."""
+    Pickler(file := io.BytesIO()).dump(x)
+    return file.getvalue()
+
+
+def send(self, message: object) -> None:
         self.read_infos()
         try:
             send(cast(IO[bytes], self.process.stdin), message)
@@ -165,7 +193,11 @@ def register(specs: dict[str, EnvSpec], wanted: str) -> None:
 class Workers:
     def __init__(self, kind: MakeEnvs, first: gym.Env, make: Callable[[], gym.Env], args: Args) -> None:
         """`kind` is the script's `Envs`, and `first` an env that `make` has made."""
-        self.num_envs, self.observation_space, self.action_space = args.num_envs, first.observation_space, first.action_space
+        self.num_envs, self.observation_space, self.action_space = (
+            args.num_envs,
+            first.observation_space,
+            first.action_space,
+        )
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         count = min(args.num_workers or max(1, cores - 1), args.num_envs)
         require(count <= MOST_WORKERS, f"{count:,} processes are too many. Set --num-workers to your spare cores.")
@@ -197,20 +229,20 @@ class Workers:
                     return kind([make() for _ in range(rows.start, rows.stop)], args)
 
                 worker.send((sys.path, files, making.mujoco_has_warned))
-                worker.send(cloudpickle.dumps(start))
+                worker.send(dumps(start))
         finally:
             cloudpickle.unregister_pickle_by_value(script)
 
     def each(self, function: Callable[[Envs, slice], object]) -> list:
         """What a function gives for each share's `Envs` and its rows."""
         for worker in self.workers:
-            worker.send(cloudpickle.dumps(lambda envs, rows=worker.rows: function(envs, rows)))
+            worker.send(dumps(lambda envs, rows=worker.rows: function(envs, rows)))
         results: list = []
         for fetch in [*(lambda x=x: function(x, self.own_rows) for x in self.own), *(x.receive for x in self.workers)]:
             try:
                 results.append(fetch())
             except Exception as error:  # every reply must still be read, or the next would be taken for it
-                results.append(Failure(cloudpickle.dumps(error)))
+                results.append(Failure(dumps(error)))
         for failure in (x for x in results if isinstance(x, Failure)):
             raise pickle.loads(failure.error)
         return [*results[: len(self.own)], *map(pickle.loads, results[len(self.own) :])]
@@ -262,7 +294,9 @@ class Workers:
 
     def set_attr(self, name: str, values: object) -> None:
         each = values if isinstance(values, list | tuple) else [values] * self.num_envs
-        require(len(each) == self.num_envs, f"set_attr takes one value, or a list of {self.num_envs}: one for each env.")
+        require(
+            len(each) == self.num_envs, f"set_attr takes one value, or a list of {self.num_envs}: one for each env."
+        )
         self.offered = None
         self.each(lambda envs, rows: envs.set_attr(name, each[rows]))
 

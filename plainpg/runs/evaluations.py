@@ -77,7 +77,9 @@ class Evaluator:
         envs = agent.envs  # a simulator that holds its envs in tensors is made only once
         self.is_borrowed = isinstance(envs, VectorEnvs) and envs.has_tensors and self.env_fn is functions["env_fn"]
         shown = {"render_mode": "human"} if args.render else {}
-        self.main = Renewed(lambda: self.make(self.env_fn, shown), getattr(envs, "env", None) if self.is_borrowed else None)
+        self.main = Renewed(
+            lambda: self.make(self.env_fn, shown), getattr(envs, "env", None) if self.is_borrowed else None
+        )
 
     def make(self, env_fn: Callable | None, kwargs: dict) -> AnyEnv:
         args: Args = copy.copy(self.agent.args)
@@ -152,7 +154,9 @@ class Evaluations(Extra):
             self.best = read_and_migrate(best)["extras"][self.name]["best"]
         run.functions["eval_env_fn"] = evaluator.main
         if evaluator.is_borrowed:
-            require(not run.args.eval_envs, "A simulator is made only once. Use --evaluate with --env-kwargs, afterwards.")
+            require(
+                not run.args.eval_envs, "A simulator is made only once. Use --evaluate with --env-kwargs, afterwards."
+            )
             run.args.eval_every = 0  # an evaluation would end the episodes that training is in
 
     def start(self) -> None:

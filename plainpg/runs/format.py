@@ -1,4 +1,4 @@
-"""What any reader of a run directory must know. It imports nothing heavy."""
+"""What any reader of a run directory must know."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ FORMAT_VERSION = 3
 # These say where and how a run is kept, not what it learns. Runs that differ in nothing else are one setting.
 BOOKKEEPING = """seed run_dir run_id versions cuda device compile async_envs num_workers torch_deterministic save_model
     checkpoint_every log_every eval_every eval_episodes capture_video track wandb_project_name wandb_entity wandb_group
-    log_info eval_envs resume init_from evaluate render on_iteration undescribed added_args""".split()
+    log_info eval_envs resume init_from evaluate render undescribed added_args""".split()
 
 
 def digest(x: object) -> str:
@@ -18,7 +18,9 @@ def digest(x: object) -> str:
 
 
 def setting_hash(config: Mapping[str, object]) -> str:
-    return digest({key: value for key, value in config.items() if key not in BOOKKEEPING})[:8]
+    """A run that could not describe all that its functions hold is a setting of its own."""
+    setting = {key: value for key, value in config.items() if key not in BOOKKEEPING}
+    return digest([setting, config["run_id"]] if config.get("undescribed") else setting)[:8]
 
 
 @cache

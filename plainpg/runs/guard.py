@@ -72,4 +72,6 @@ class Directory(Extra):
             raise UserError(f"Cannot write to {self.folder}: {error.strerror}. {fix}") from error
 
     def is_ours(self, file: object) -> bool:
-        return isinstance(file, str | Path) and (Path(file).is_relative_to(self.folder) or self.folder.is_relative_to(file))
+        return isinstance(file, str | Path) and (
+            Path(file).is_relative_to(self.folder) or self.folder.is_relative_to(file)
+        )

@@ -110,7 +110,8 @@ class Describer:
 
     def text_of(self, function: FunctionType) -> str:
         """It tells two functions of one name apart."""
-        if function.__code__.co_filename == "<string>":  # python -c, or a method that a dataclass has made
+        code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+        if code.co_filename == "<string>":  # python -c, or a method that a dataclass has made
             return "".join(sys.orig_argv[2:3]) if sys.argv[0] == "-c" else ""
         with suppress(OSError, SyntaxError, TypeError):
             return inspect.getsource(function)
@@ -121,7 +122,9 @@ class Describer:
         """Leaves out secrets, and what has the name and the value of a bookkeeping argument, as the seed has."""
         kept = []
         for name, x in values.items():
-            is_bookkeeping = name in BOOKKEEPING and isinstance(x, PLAIN) and str(x) == str(getattr(self.args, name, ...))
+            is_bookkeeping = (
+                name in BOOKKEEPING and isinstance(x, PLAIN) and str(x) == str(getattr(self.args, name, ...))
+            )
             if not is_bookkeeping and not (isinstance(x, str) and secrets.is_secret_name(name)):
                 kept.append([str(name), str(self(x))])
         return sorted(kept)
@@ -177,7 +180,9 @@ class Identity(Extra):
     def gather(self, script: Path) -> dict[str, bytes]:
         args, main = self.run.args, Path(getattr(sys.modules["__main__"], "__file__", ""))
         files = {script.name: script} | ({main.name: main} if is_local(main) and main.name != "__main__.py" else {})
-        folders = [Path(x).absolute() for x in (*sys.path, ".") if not any(word in x for word in ("site-packages", ".zip"))]
+        folders = [
+            Path(x).absolute() for x in (*sys.path, ".") if not any(word in x for word in ("site-packages", ".zip"))
+        ]
         names = [module for _, module in modules_named_by(args.env_id, args.env_wrappers)]
         entry_point = getattr(gym.registry.get(args.env_id.rpartition(":")[2]), "entry_point", None)
         names += [entry_point.partition(":")[0]] if isinstance(entry_point, str) else []

@@ -54,7 +54,11 @@ def from_lone_script(old: dict) -> dict:
 
 
 def from_format_1(old: dict) -> dict:
-    args, model, progress = {"critic_norm": False, "obs_encoding": "legacy"} | old["args"], old["model"], old["progress"]
+    args, model, progress = (
+        {"critic_norm": False, "obs_encoding": "legacy"} | old["args"],
+        old["model"],
+        old["progress"],
+    )
     if "init_log_std" in args:
         args.setdefault("action_limit", 1e18)
     if not args["norm_reward"]:  # it ignored any scale that --init-from had brought

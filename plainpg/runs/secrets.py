@@ -7,7 +7,9 @@ from ..errors import require
 from ..protocols import Args
 
 HIDDEN = "<secret>"
-NAMES = r"(token|secret|passw(or)?d|passphrase|credential|authorization|auth|(api|access|secret|private|license).?key)s?"
+NAMES = (
+    r"(token|secret|passw(or)?d|passphrase|credential|authorization|auth|(api|access|secret|private|license).?key)s?"
+)
 Plain = TypeVar("Plain")
 
 

@@ -52,7 +52,10 @@ class Surroundings(Extra):
         state = {"rng": tuple(get_random_state(agent.device)), "args": secrets.hide(changed)}
         if self.attributes:
             return state | {"attributes": self.attributes.changed(self.attributes.glance())}
-        return state | {"histories": list(self.envs.call("history_so_far")), "added": in_each_share(self.envs, added_to)}
+        return state | {
+            "histories": list(self.envs.call("history_so_far")),
+            "added": in_each_share(self.envs, added_to),
+        }
 
     def restore(self, saved: dict) -> bool:
         """Whether the envs are just where they were."""

@@ -55,11 +55,15 @@ class Tracker:
         try:
             import wandb
 
-            self.is_ours = not isinstance(getattr(wandb.run, "id", None), str)  # the user's own, a sweep's say, is left open
+            self.is_ours = not isinstance(
+                getattr(wandb.run, "id", None), str
+            )  # the user's own, a sweep's say, is left open
             self.wandb = wandb.init(**given, settings=settings) if self.is_ours else wandb.run
         except Exception as error:
             if not run.args.resume:
-                fix = "It needs `pip install wandb`, then `wandb login`, or WANDB_MODE=offline to log without an account."
+                fix = (
+                    "It needs `pip install wandb`, then `wandb login`, or WANDB_MODE=offline to log without an account."
+                )
                 raise UserError(f"--track could not start Weights & Biases ({error}). {fix}") from error
             self.is_ours = False
             return self.fail(error)
@@ -103,7 +107,9 @@ class Tracker:
             import wandb
 
             with self.surviving():
-                self.wandb.log({"global_step": self.run.agent.global_step, "eval/video": wandb.Video(path, format="mp4")})
+                self.wandb.log(
+                    {"global_step": self.run.agent.global_step, "eval/video": wandb.Video(path, format="mp4")}
+                )
 
     def __enter__(self) -> Self:
         return self

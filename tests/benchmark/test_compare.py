@@ -6,9 +6,10 @@ import json
 import re
 from pathlib import Path
 
+import matplotlib.image
 import numpy as np
 import pytest
-from helpers import ROOT, flags, python, read_json
+from helpers import flags, python, read_json, snapshot
 from pytest import approx
 from scipy.stats import t as student
 
@@ -107,7 +108,7 @@ def test_tables_across_envs():
 def test_curves_average_seeds_over_the_span_that_all_cover():
     write_run(10), write_run(20), write_run(30, steps=500)
     (group,) = group_runs(find.find_runs([Path("runs")], []), [])
-    x, y = plots.mean_curve(group, column=0)
+    x, y = plots.mean_curve(group, column=0, band="ci")
     assert (x[0], x[-1]) == (100, 500) and y.value == approx(0.02 * x)
     assert y.high[-1] == approx(10 + 4.3027 * 5 / 3**0.5, abs=1e-3)
     assert plots.mean_curve(group, column=1)[0][-1] == 10
@@ -282,10 +283,82 @@ def test_the_user_may_pool_our_runs_and_is_told_what_differs(capsys):
     assert (row["label"], row["mean"]) == ("mine", "2.0") and "though they differ in gamma" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["mujoco", "mujoco.jsonl", "small", "small.jsonl"])
-def test_the_paths_of_released_commands_lead_to_the_suite(name):
-    notes, results = [], ROOT / "benchmark/results"
-    found = find.find_runs([results / name], notes)
-    assert len(found) == len((results / "suite.jsonl").read_text().splitlines()) and "suite.jsonl" in notes[0]
-    with pytest.raises(ValueError, match=f"{name} does not exist"):
-        find.find_runs([Path("sweeps", name)], [])
+TABLE = "env,setting,seed,step,value\n"
+
+
+def crossing_seeds():
+    rows = [
+        f"A,x,{seed},{step},{y}"
+        for seed, ys in enumerate([(0, 100), (50, 50), (100, 0)])
+        for step, y in zip((1, 9), ys, strict=True)
+    ]
+    Path("table.csv").write_text(TABLE + "\n".join(rows))
+    return group_runs(find.find_runs([Path("table.csv")], []), [])[0]
+
+
+@pytest.mark.parametrize(("band", "radius"), [({}, 50), ({"band": "stderr"}, 50 / 3**0.5), ({"band": "ci"}, 124.207)])
+def test_bands_stand_at_measured_steps_and_by_default_within_what_was_scored(band, radius):
+    x, y = plots.mean_curve(crossing_seeds(), 0, **band)
+    assert x.tolist() == [1, 9] and y.value.tolist() == [50, 50]
+    assert [*(y.high - 50), *(50 - y.low)] == approx([radius] * 4, abs=1e-3)
+
+
+def test_a_seed_that_was_measured_elsewhere_gives_only_values_that_it_had():
+    Path("table.csv").write_text(
+        TABLE + "A,x,1,0,0\nA,x,1,50,7\nA,x,1,100,7\nA,x,2,0,0\nA,x,2,40,4\nA,x,2,60,90\nA,x,2,100,9"
+    )
+    x, y = plots.mean_curve(group_runs(find.find_runs([Path("table.csv")], []), [])[0], 0)
+    assert (x.tolist(), y.low.tolist(), y.high.tolist()) == ([0, 50, 100], [0, 4, 7], [0, 7, 9])
+
+
+def test_size_labels_and_a_style_file_reach_the_picture(monkeypatch):
+    write_run(1)
+    Path("dark.mplstyle").write_text("figure.facecolor: red\n")
+    figures, save = {}, plots.save
+    monkeypatch.setattr(
+        plots, "save", lambda x, stem, **options: (figures.update({stem.name: x}), save(x, stem, **options))
+    )
+    table("results", "--size", "4", "2.5", "--xlabel", "Frames", "--ylabel", "Score", "--style", "dark.mplstyle")
+    picture, figure = matplotlib.image.imread("out/curves_steps.png"), figures["curves_steps"]
+    assert picture.shape[:2] == (500, 800) and picture[0, 0].tolist() == [1, 0, 0, 1]
+    assert (figure.axes[0].get_xlabel(), figure.axes[0].get_ylabel()) == ("Frames", "Score")
+    assert "not the final evaluation return" in " ".join(figure.get_suptitle().split())
+
+
+@pytest.mark.parametrize("name", ["results.csv", "results.md", "results.tex", "curves_steps.pdf"])
+def test_a_file_that_compare_did_not_write_is_not_replaced(name, capsys):
+    crossing_seeds()
+    Path(name).write_text(Path("table.csv").read_text())
+    before = snapshot(".")
+    assert compare.main([name if name.endswith("csv") else "table.csv", "--out", "."]) == 2
+    assert name in capsys.readouterr().err and snapshot(".") == before
+
+
+@pytest.mark.slow
+def test_compare_replaces_and_removes_only_what_it_wrote_and_nobody_has_changed():
+    write_run(1), write_run(2, exp_name="other")
+    Path("out").mkdir()
+    Path("out/arguments.pdf").write_text("mine")
+    assert len(table("improvement")) == len(table("results", "--only", "ppo")) == 1
+    assert not Path("out/improvement.csv").exists() and Path("out/arguments.pdf").read_text() == "mine"
+    Path("out/results.tex").write_text("tidied for the paper")
+    assert compare.main(["runs", "--out", "out"]) == 2 and Path("out/results.tex").read_text() == "tidied for the paper"
+
+
+def test_an_archive_takes_no_secret_and_replaces_no_other_file():
+    log = write_run(1, env_kwargs={"auth": {"api_token": "hunter2"}}) / "metrics.jsonl"
+    before = log.read_bytes()
+    assert compare.main(["runs", "--out", "out", "--archive", str(log)]) == 2 and log.read_bytes() == before
+    table("results", "--archive", "kept.jsonl")
+    assert "api_token" in Path("kept.jsonl").read_text() and "hunter2" not in Path("kept.jsonl").read_text()
+
+
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [({"env_fn": "<lambda>"}, 2), ({"env_id": "mine:A"}, 2), ({"env_id": "gymnasium.envs:A"}, 1)],
+)
+def test_lone_runs_whose_code_is_unknown_are_kept_apart(config, settings):
+    write_run(1, **config), write_run(2, **config)
+    notes = []
+    assert len(group_runs(find.find_runs([Path("runs")], notes), notes)) == settings
+    assert any("ran alone" in note and "--group" in note for note in notes) == (settings == 2)

@@ -79,10 +79,10 @@ TABLE = "env,setting,seed,step,value\nA,paper,1,1000,-2.5\nA,paper,1,2000,1234.5
 SAVED = {
     "clean": TABLE,
     "by Excel": "\ufeff" + TABLE.replace("\n", ",,\r\n") + ",,,,,,\r\n",
-    "in Germany": TABLE.replace(",", ";").replace(".", ",").replace("1234", "1.234"),
+    "with semicolons": TABLE.replace(",", ";"),
     "with tabs": TABLE.replace(",", "\t"),
     "with a title": f"Table 2\n\n{TABLE.replace('env,setting', ' Env , Setting')}",
-    "typeset": TABLE.replace("1234.5", '"1,234.5"').replace("-", "−").replace("2000", "2e3"),
+    "typeset": TABLE.replace("-", "−").replace("2000", "2e3"),
     "by pandas": "".join(f"{i or ''},{line}\n" for i, line in enumerate(TABLE.replace(",1,1", ",1.0,1").split())),
 }
 
@@ -109,6 +109,9 @@ def test_spaces_that_look_alike_are_alike():
         (TABLE + 'A,"paper,3,2000,4\n', "quote"),
         (TABLE + "A,paper,3,2000,1,5\n", "more cells"),
         ("env;setting;seed;step;value\nA;paper;1;10;1.234\n", "1.234 or 1234"),
+        (TABLE.replace(",", ";").replace(".", ","), "line 2: write the value `-2,5` as a number"),
+        (TABLE.replace("1234.5", '"1,234"'), "line 3"),
+        (TABLE.replace("\n", ",\n") + "A,paper,3,2000,1,5\n", "more cells"),
         ("env,value\nA,1\n", "env,setting,seed,step,value"),
     ],
 )
@@ -174,3 +177,10 @@ def test_names_that_differ_only_in_their_spelling_are_named(capsys):
     text = TABLE.replace("paper", "Pape\u0301r", 1).replace("paper", "Papér", 1).replace("paper", "papér.")
     Path("table.csv").write_text(text, encoding="utf-8")
     assert means("table.csv") == {"Papér": (1, 1234.5), "papér.": (1, 3)} and "spell them" in capsys.readouterr().out
+
+
+def test_a_seed_that_stopped_early_is_unfinished_whoever_logged_it(capsys):
+    Path("table.csv").write_text("env,setting,seed,step,value\nA,x,1,1e6,500\nA,x,2,999000,500\nA,x,3,1000,20\n")
+    assert means("table.csv") == {"x": (2, 500)} and "unfinished" in capsys.readouterr().out
+    write_monitor("logs/seed1/monitor.csv", [500] * 200), write_monitor("logs/seed2/monitor.csv", [20] * 3)
+    assert means("logs") == {"SB3 logs": (1, 500)}

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from helpers import parse
 
 from benchmark.speed import command as speed
 from benchmark.speed import peers
@@ -15,7 +16,7 @@ def test_both_sides_get_the_same_work(name):
     pytest.importorskip("stable_baselines3")
     work = speed.WORKS[name]
     script, settings = importlib.import_module(work.script), work.settings | {"seed": 1, "device": "cpu"}
-    args = script.parse_args(speed.command("ours", work.script, settings)[2:])
+    args = parse(script, speed.command("ours", work.script, settings)[2:])
     env = script.make_env(args)
     ours, theirs = (
         script.Agent(env.observation_space, env.action_space, args),

@@ -199,3 +199,24 @@ def test_the_suite_keeps_both_sides_runs_and_does_not_repeat_them(stub, monkeypa
     runs = read_archive(Path("kept.jsonl"), [])
     assert [run.name for run in runs] == ["pg_a2c", "SB3 A2C"] and not Path("second").exists()
     assert all(run.score(EVALUATION) > 0 and len(run.curve(TRAINING)) for run in runs)
+
+
+@pytest.mark.parametrize("module", ["a.py", "maps.py", "wrapping.py", "my folder/sibling.py"])
+def test_an_edit_to_any_local_module_makes_new_runs(stub, module):
+    Path("a.py").write_text("import maps")
+    Path("maps.py").touch(), Path("wrapping.py").touch()
+    for calls, edit in ((1, ""), (0, ""), (1, "  # edited")):
+        Path(module).write_text(Path(module).read_text() + edit)
+        assert sweep.main([*STUB_SWEEP, "--seeds", "1", "--", "--env-wrappers=wrapping:Mine(2)"]) == 0
+        assert len(new_calls()) == calls
+
+
+def test_a_queued_run_does_not_start_on_an_env_that_was_edited_meanwhile(stub, capsys):
+    stub.write_text(STUB + "open('a.py', 'w').write('# edited')")
+    assert sweep.main([*STUB_SWEEP, "--seeds", "1", "3", "--workers", "1"]) == 1
+    assert len(new_calls()) == 1 and "seed 3: A local module was edited" in capsys.readouterr().out
+
+
+def test_a_secret_does_not_become_the_name_of_a_folder(stub, capsys):
+    assert sweep.main([*STUB_SWEEP, "--grid", 'env-kwargs={"token": "hunter2"},{}']) == 2
+    assert "hunter2" not in "".join(capsys.readouterr()) and not Path("out put").exists()

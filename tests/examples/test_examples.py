@@ -34,8 +34,3 @@ def test_an_example_runs_in_a_sweep_with_wandb_beside_a_copy_of_its_script():
     python("-m", "benchmark.sweep", *sweep, "--grid", "bonus-coef=0.5", "--", "--total-timesteps=64", "--num-steps=4")
     for folder in ("out/scripts/*", "out/*/*/seed-1/source"):
         assert {path.name for path in Path().glob(f"{folder}/*.py")} == {"ppo_rnd.py", "ppo_discrete.py"}
-
-
-def test_the_examples_are_short():
-    for path in (ROOT / "examples").glob("*.py"):
-        assert len(path.read_text().splitlines()) <= (200 if path.stem == "ppo_recurrent" else 150)

@@ -2,8 +2,10 @@
 
 import csv
 import shutil
+import sys
 from functools import partial
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import gymnasium as gym
 import numpy as np
@@ -12,13 +14,17 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from helpers import (
     actions_for,
+    checkpoint,
     count,
+    flags,
     metrics,
     python,
     read_json,
     settings,
     small,
     wandb_records,
+    warnings,
+    weights,
     without_package,
 )
 from pytest import approx
@@ -43,13 +49,12 @@ def lone(script):
 def assert_same_learning(script, lone, name, env_fn=None, **changes):
     options = settings(script, total_timesteps=96, **changes)
     ours, theirs = (x.train(x.Args(**options | {"run_dir": f"{x.__name__}/{name}"}), env_fn) for x in (script, lone))
-    for agent in (theirs, lone.load(theirs.run_dir), script.load(theirs.run_dir)):
+    for agent in (theirs, lone.load(theirs.run_dir), lone.load(ours.run_dir), script.load(theirs.run_dir)):
         torch.testing.assert_close(agent.model.state_dict(), ours.model.state_dict(), atol=0, rtol=0)
         assert (agent.observation_space, agent.action_space) == (ours.observation_space, ours.action_space)
     one, other = (read_json(agent.run_dir / "summary.json") for agent in (ours, theirs))
-    assert [other[key] for key in other if key != "train_seconds"] == approx(
-        [one[key] for key in other if key != "train_seconds"]
-    )
+    results = ["global_step", "train_return", "eval_return", "eval_return_sampled"]
+    assert [other[key] for key in results] == approx([one[key] for key in results])
 
 
 @pytest.mark.slow
@@ -67,20 +72,20 @@ def test_it_learns_the_same_weights_with_other_flags_and_at_time_limits(script, 
     assert_same_learning(script, lone, "reused", count(script, 5, ending="truncated", reuse=True), max_episode_steps=4)
     networks = {"shared_layers": (8,), "activation": "elu", "critic_learning_rate": 0.01, "norm_obs": False}
     assert_same_learning(script, lone, "networks", **networks)
-    if script is ppo_discrete:
-        assert_same_learning(script, lone, "masks", env_id="Taxi-v4", action_masks=True, max_episode_steps=9)
+    if script.__name__ != "ppo_continuous":
+        assert_same_learning(script, lone, "masks", env_id="Taxi-v4", max_episode_steps=9)
 
 
 def test_it_logs_the_score_that_the_env_reports(script, lone):
     def env_fn():
         return gym.wrappers.TransformReward(gym.wrappers.RecordEpisodeStatistics(count(script, reward=50)()), np.sign)
 
-    lone.train(lone.Args(**settings(script)), env_fn)
+    lone.train(lone.Args(**settings(script, env_id=script.Args.env_id)), env_fn)
     assert (read_json("run/summary.json")["train_return"], read_json("run/config.json")["env_id"]) == (150, "Count")
 
 
 @pytest.mark.parametrize(
-    "argv", ["--resume run", "--evaluate run", "--compile", "--async-envs", "--log-info cost", "--eval-every 5e3"]
+    "argv", ["--evaluate run", "--compile", "--async-envs", "--log-info cost", '--env-kwargs {"token":"a"}']
 )
 def test_what_it_cannot_do_is_refused_in_a_line_that_says_how_to_install(lone, argv):
     with pytest.raises(SystemExit, match=r"^error: .* needs the plainpg package: `pip install .*$"):
@@ -88,19 +93,16 @@ def test_what_it_cannot_do_is_refused_in_a_line_that_says_how_to_install(lone, a
     assert not Path("runs").exists()
 
 
-def test_images_vector_envs_and_checkpoints_of_the_package_are_refused(script, lone):
+def test_images_and_vector_envs_are_refused(script, lone):
     pixels = [partial(Cue, *OBSERVATIONS[x], actions_for(script), [0, 1]) for x in ("pixels", "pixels in a dict")]
     blank_statistics = lambda: gym.wrappers.NormalizeObservation(count(script)())  # noqa: E731
     for env_fn in (*pixels, partial(gym.vector.SyncVectorEnv, [count(script)]), blank_statistics):
         with pytest.raises(lone.UserError, match="needs the plainpg package"):
             lone.train(lone.Args(**settings(script)), env_fn)
-    script.train(small(script))
-    with pytest.raises(lone.UserError, match="needs the plainpg package"):
-        lone.load("run")
 
 
 @pytest.mark.slow
-def test_its_runs_are_compared_and_the_package_extends_them(script, lone, capsys):
+def test_its_runs_are_compared_and_the_package_extends_them(script, lone):
     for seed in (1, 2):
         argv = "--num-envs 2 --total-timesteps 2.56e2 --max-episode-steps 8 --log-every 1e2 --eval-episodes 1".split()
         argv += [] if script.__name__ == "pg_reinforce" else ["--num-steps", "16"]
@@ -112,7 +114,7 @@ def test_its_runs_are_compared_and_the_package_extends_them(script, lone, capsys
     scores = [read_json(f"runs/{seed}/summary.json")["eval_return"] for seed in (1, 2)]
     assert (row["seeds"], float(row["mean"])) == ("2", approx(np.mean(scores)))
     script.main(["--resume", "runs/1", "--total-timesteps", "320"])
-    assert "not exact" in capsys.readouterr().out and script.load("runs/1").global_step >= 320
+    assert "not exact" in warnings("runs/1")[-1] and script.load("runs/1").global_step >= 320
 
 
 def test_it_saves_an_added_network_and_needs_its_agent_again(script, lone):
@@ -136,7 +138,62 @@ def test_it_saves_an_added_network_and_needs_its_agent_again(script, lone):
 def test_a_copy_in_an_empty_folder_solves_cartpole_and_logs_to_wandb():
     shutil.copy(ppo_discrete.__file__, "mine.py")
     argv = "--env-id CartPole-v1 --cuda --total-timesteps 3e4 --track --env-kwargs {} --run-dir run".split()
-    result = python("-c", NO_PACKAGE, "mine.py", *argv)
-    assert "Without plainpg" in result.stdout and read_json("run/summary.json")["eval_return"] > 475
+    python("-c", NO_PACKAGE, "mine.py", *argv)
+    assert not Path("run/source").exists() and read_json("run/summary.json")["eval_return"] > 475
     history = wandb_records(next(Path("wandb").glob("offline-run-*")))["history"]
     assert [record["item"]["charts/SPS"] for record in history] == [row["charts/SPS"] for row in metrics()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+def test_a_copy_that_is_killed_resumes_from_its_last_checkpoint_with_no_doubled_row(name):
+    shutil.copy(ppo_discrete.__file__, "mine.py")
+    argv = "--env-id toy_envs:Doomed-v0 --num-envs 2 --num-steps 16 --total-timesteps 512 --run-dir run --log-every 1"
+    argv += ' --env-kwargs {"inner":"CartPole-v1"} --checkpoint-every 96 --eval-every 128 --eval-episodes 1'
+    killed = python("-c", NO_PACKAGE, "mine.py", *argv.split(), env={"DOOM": f"140 {name}"}, check=False)
+    assert killed.returncode and checkpoint()["global_step"] == 192 and metrics()[-1]["global_step"] == 256
+    python("-c", NO_PACKAGE, "mine.py", "--resume", "run")
+    assert [row["global_step"] for row in metrics()] == list(range(32, 513, 32))
+    assert [row["global_step"] for row in metrics() if "eval/return" in row] == [128, 256, 384, 512]
+    assert [x.step for x in EventAccumulator("run").Reload().Scalars("charts/SPS")] == list(range(32, 513, 32))
+    assert warnings() == ["The resume at step 192 is not exact: it has fresh episodes."]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_there_is_one_checkpoint_format(script, lone, order):
+    first, second = (script, lone)[::order]
+    first.train(first.Args(**settings(script, anneal_lr=False)))
+    finished = weights()
+    second.train(second.Args(resume="run", total_timesteps=256))
+    assert first.load("run").global_step >= 256 and weights() != finished
+    (kept,) = Path("run").glob("checkpoint-*.pt")
+    assert {name: x.tolist() for name, x in first.load(kept).model.state_dict().items()} == finished
+
+
+def test_a_contradiction_and_a_folder_that_holds_a_run_are_refused(script, lone):
+    lone.train(lone.Args(**settings(script, seed=4)))
+    with pytest.raises(SystemExit, match="--seed contradicts"):
+        lone.main(["--resume", "run", "--seed", "1"])
+    with pytest.raises(lone.UserError, match="--resume"):
+        lone.train(lone.Args(**settings(script)))
+
+
+def test_a_folders_name_holds_nothing_that_windows_refuses(script, lone):
+    env_id = f"gymnasium.envs:{small(script).env_id}"
+    assert ":" not in lone.train(lone.Args(**settings(script, env_id=env_id, run_dir=None))).run_dir.name
+
+
+def test_its_seeds_share_a_group_in_wandb(script, lone, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := MagicMock())
+    for i, changes in enumerate([{"seed": 1}, {"seed": 2}, {"gamma": 0.5}]):
+        lone.train(lone.Args(**settings(script, track=True, run_dir=str(i), **changes)))
+    one, same, other = (call.kwargs["group"] for call in wandb.init.call_args_list)
+    assert one == same != other
+
+
+@pytest.mark.slow
+def test_a_package_that_fails_to_import_is_an_error():
+    shutil.copy(ppo_discrete.__file__, "mine.py")
+    Path("plainpg.py").write_text("import a_dependency_that_is_missing")
+    assert "a_dependency_that_is_missing" in python("mine.py", *flags(ppo_discrete), check=False).stderr
+    assert not Path("run").exists()

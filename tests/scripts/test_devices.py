@@ -3,7 +3,8 @@
 import shutil
 import signal
 import warnings
-from functools import cache, partial
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,7 +22,6 @@ from helpers import (
 from toy_envs import OBSERVATIONS, Count, Cue
 
 import ppo_discrete
-from plainpg import compiling
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -54,6 +54,7 @@ def test_compile_takes_any_optimiser_and_a_cnn():
         return ppo_discrete.train(args, env_fn, agent_fn=Agent).model.state_dict()
 
     torch.testing.assert_close(run(True), run(False), atol=1e-4, rtol=1e-3)
+    assert read_json("True/summary.json")["compile_seconds"] > 0 == read_json("False/summary.json")["compile_seconds"]
 
 
 @pytest.mark.slow
@@ -81,11 +82,16 @@ def test_the_compiled_step_is_one_graph_that_matches_the_eager_one(script, devic
 
 @pytest.mark.slow
 @needs_compiler
-@pytest.mark.parametrize("where", ["loss", "clip_gradients", "nowhere"])
+@pytest.mark.parametrize("where", ["loss", "nowhere"])
 def test_an_edit_that_breaks_the_graph_and_an_added_network_still_match_the_eager_step(where, monkeypatch):
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))  # it traces alike, and sooner
-    monkeypatch.setattr(compiling, "compiled", cache(compiling.compiled.__wrapped__))
-    torch._dynamo.reset()
+    graphs = []
+
+    def backend(graph, inputs):  # it traces alike, and sooner
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    torch.compiler.reset()
 
     class Agent(ppo_discrete.Agent):
         def __init__(self, *given):
@@ -98,25 +104,23 @@ def test_an_edit_that_breaks_the_graph_and_an_added_network_still_match_the_eage
                 torch._dynamo.graph_break()
             return loss + self.extra(batch.obs).square().mean(), parts
 
-        def clip_gradients(self):
-            if where == "clip_gradients":
-                torch._dynamo.graph_break()
-            return super().clip_gradients()
-
     compiled, eager = (
         ppo_discrete.train(small(ppo_discrete, compile=x, run_dir=str(x)), agent_fn=Agent) for x in (True, False)
     )
+    assert len(graphs) == 1 + (where == "loss")
     for name in ("model", "extra"):
         torch.testing.assert_close(
             getattr(compiled, name).state_dict(), getattr(eager, name).state_dict(), atol=1e-5, rtol=1e-4
         )
 
 
-def test_without_a_compiler_training_is_eager(script, monkeypatch, capsys):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    script.train(small(script, compile=True))
-    script.train(small(script, run_dir="eager"))
-    assert "needs a C++ compiler" in capsys.readouterr().out and weights() == weights("eager")
+@pytest.mark.slow
+def test_without_a_compiler_training_is_eager():
+    env = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(Path("cache").absolute())}
+    result = python("-m", "ppo_discrete", *flags(ppo_discrete, compile=True), env=env)
+    ppo_discrete.train(small(ppo_discrete, run_dir="eager"))
+    assert result.stdout.count("training is eager") == 1 and "Traceback" not in result.stderr
+    assert weights() == weights("eager")
 
 
 @needs_gpu
@@ -149,9 +153,3 @@ def test_the_gpu_is_not_synced_for_each_minibatch(ppo):
         return sum("synchronizing" in str(warning.message) for warning in caught)
 
     assert 0 < syncs(8) <= syncs(1)
-
-
-def test_the_compiler_is_the_one_that_torch_picks_and_need_not_be_gcc(monkeypatch):
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr("torch._inductor.cpp_builder.get_cpp_compiler", lambda: "cl")
-    assert compiling.has_compiler.__wrapped__(None)

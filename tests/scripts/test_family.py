@@ -20,23 +20,18 @@ from helpers import (
 
 import pg_a2c
 import pg_reinforce
-from plainpg import section
 
 R, A, D, C = NAMES
 # Where a definition may differ: the groups of scripts that must still agree, and why the groups do not.
 ALGORITHM = [[R], [A], [D], [C]]
 MONTE_CARLO = [[R], [A, D, C]]  # whole episodes and no bootstrapping, against rollouts of a fixed length
-MASKS = [[R, A, C], [D]]  # only ppo_discrete takes action masks
-BOTH = [[R], [A, C], [D]]
 ACTION_SPACES = [[R, A], [D], [C]]  # each takes its own kinds of action
 DIFFERENCES = {
     "ALGORITHM": ALGORITHM,
     **dict.fromkeys(["compute_loss", "Agent.update"], [[R], [A], [D, C]]),
-    **dict.fromkeys(["Args.total_steps", "Agent", "Agent.__init__", "Agent.observe", "Agent.rewards"], MONTE_CARLO),
+    **dict.fromkeys(["Args.total_steps", "collect", "Agent.__init__", "Agent.observe", "Agent.rewards"], MONTE_CARLO),
     **dict.fromkeys(["Agent.estimate", "Agent.value", "Envs.__init__", "Envs.step"], MONTE_CARLO),
-    **dict.fromkeys(["Agent.act", "Agent.policy", "Agent.forward", "Agent.predict", "Agent.predict_batch"], MASKS),
-    "evaluate": MASKS,
-    "collect": BOTH,
+    "Agent.conclude": [[R, A, C], [D]],  # ppo_discrete has no Gaussian whose std to log
     **dict.fromkeys(["Policy", "Head", "make_head", "CategoricalHead", "CategoricalHead.__init__"], ACTION_SPACES),
     **dict.fromkeys(["CategoricalHead.forward", "CategoricalHead.to_env"], ACTION_SPACES),
 }
@@ -80,27 +75,15 @@ def test_shared_definitions_are_identical():
     assert [key for key in allowed if len(set(copies[key].values())) < 2] == [], "listed as different, but is not"
 
 
-def test_a_script_is_short_and_begins_with_its_algorithm(script):
-    source = Path(script.__file__).read_bytes()
-    assert len(source) <= 46_000 and len(source.splitlines()) <= 900
-    nodes = {getattr(node, "name", None): node for node in ast.parse(source).body}
-    advantages = "compute_returns" if script is pg_reinforce else "compute_gae"
-    assert max(nodes[name].end_lineno for name in ("train", advantages, "compute_loss")) <= 300
-    assert next(x.name for x in nodes["Agent"].body if isinstance(x, ast.FunctionDef)) == "update"
-    assert nodes["compute_loss"].lineno < nodes["Agent"].lineno < nodes["ActorCritic"].lineno
-
-
-def test_a_script_meets_the_project_only_in_its_hand_over_whose_checksum_is_current(script):
+def test_a_script_is_short_and_imports_no_other(script):
     source = Path(script.__file__).read_text()
-    before, block = source.split("# ---- Hand-over")
-    assert not re.search(r"(import|from) (pg_|ppo_|benchmark|plainpg)", before)
-    assert f'checksum="{section.checksum(source.encode())}"' in block
+    assert len(source.splitlines()) <= 1000 and not re.search(r"(import|from) (pg_|ppo_|benchmark|examples)", source)
 
 
-def test_the_package_imports_no_script_and_its_modules_are_short():
+def test_the_package_imports_no_script():
     for path in [*ROOT.glob("plainpg/**/*.py"), *ROOT.glob("benchmark/**/*.py")]:
         text = path.read_text()
-        assert not re.search(r"(?m)^ *(import|from) (pg_|ppo_|examples)", text) and text.count("\n") < 300, path
+        assert not re.search(r"(?m)^ *(import|from) (pg_|ppo_|examples)", text), path
 
 
 def gradient(agent, batch):

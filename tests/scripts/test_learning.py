@@ -31,7 +31,7 @@ def play(script, agent, env_fn):
     with ExitStack() as cleanup:
         envs = open_envs(script, agent, env_fn, cleanup)
         script.collect(agent, envs)
-        return envs.episodes
+        return envs.ended
 
 
 def targets_by_time(batch):

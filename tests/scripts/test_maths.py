@@ -18,8 +18,8 @@ import ppo_discrete
 
 def random_steps(rng):
     shape = rng.integers(1, 12), rng.integers(1, 4)
-    terminated, truncated = rng.random((2, *shape)) < 0.2
-    return SimpleNamespace(reward=rng.normal(size=shape), terminated=terminated, done=terminated | truncated)
+    terminated, truncated = tensor(rng.random((2, *shape)) < 0.2)
+    return SimpleNamespace(reward=tensor(rng.normal(size=shape)), terminated=terminated, done=terminated | truncated)
 
 
 def rest_of_episode(steps, t, env):
@@ -32,22 +32,23 @@ def rest_of_episode(steps, t, env):
 def test_gae_is_the_weighted_sum_of_td_errors(bootstrapping):
     rng = np.random.default_rng(0)
     for _ in range(200):
-        steps, (gamma, lam) = random_steps(rng), rng.choice([0, 0.5, 0.97, 1], 2)
-        value, next_value = rng.normal(size=(2, *steps.reward.shape))
+        steps, (gamma, lam) = random_steps(rng), rng.choice([0, 0.5, 0.97, 1], 2).tolist()
+        value, next_value = tensor(rng.normal(size=(2, *steps.reward.shape)))
         for (t, i), got in np.ndenumerate(bootstrapping.compute_gae(steps, value, next_value, gamma, lam)):
             expected = 0
             for k in rest_of_episode(steps, t, i):
                 future = 0 if steps.terminated[k, i] else next_value[k, i]
                 expected += (gamma * lam) ** (k - t) * (steps.reward[k, i] + gamma * future - value[k, i])
-            assert got == approx(expected)
+            assert got == approx(float(expected), abs=1e-5)
 
 
 def test_returns_are_the_discounted_rewards_to_go():
     rng = np.random.default_rng(1)
     for _ in range(200):
-        steps, gamma = random_steps(rng), rng.choice([0, 0.5, 0.97, 1])
+        steps, gamma = random_steps(rng), rng.choice([0, 0.5, 0.97, 1]).item()
         for (t, i), got in np.ndenumerate(pg_reinforce.compute_returns(steps, gamma)):
-            assert got == approx(sum(gamma ** (k - t) * steps.reward[k, i] for k in rest_of_episode(steps, t, i)))
+            expected = sum(gamma ** (k - t) * steps.reward[k, i].item() for k in rest_of_episode(steps, t, i))
+            assert got == approx(expected, abs=1e-5)
 
 
 def test_gae_at_lambda_one_is_the_return_minus_the_value(bootstrapping):
@@ -56,20 +57,20 @@ def test_gae_at_lambda_one_is_the_return_minus_the_value(bootstrapping):
         steps = random_steps(rng)
         steps.done[-1] = True
         steps.terminated = steps.done
-        values = rng.normal(size=(len(steps.reward) + 1, steps.reward.shape[1]))
+        values = tensor(rng.normal(size=(len(steps.reward) + 1, steps.reward.shape[1])))
         advantage = bootstrapping.compute_gae(steps, values[:-1], values[1:], 0.9, 1.0)
-        assert advantage == approx(pg_reinforce.compute_returns(steps, 0.9) - values[:-1])
+        torch.testing.assert_close(advantage, pg_reinforce.compute_returns(steps, 0.9) - values[:-1], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(("gamma", "first"), [(0.5, 2), (0, 1), (1, 5000)])
 def test_a_long_episode_has_the_right_return(script, gamma, first):
-    done = np.arange(5000)[:, None] == 4999
-    steps, zeros = SimpleNamespace(reward=np.ones((5000, 1)), terminated=done, done=done), np.zeros((5000, 1))
+    done = torch.arange(5000)[:, None] == 4999
+    steps, zeros = SimpleNamespace(reward=torch.ones(5000, 1), terminated=done, done=done), torch.zeros(5000, 1)
     if script is pg_reinforce:
         returns = script.compute_returns(steps, gamma)
     else:
         returns = script.compute_gae(steps, zeros, zeros, gamma, 1.0)
-    assert np.isfinite(returns).all() and (returns[0, 0], returns[-1, 0]) == approx((first, 1))
+    assert returns.isfinite().all() and returns[[0, -1], 0].tolist() == approx((first, 1))
 
 
 def fixed_outputs(log_prob, value, entropy):
@@ -156,7 +157,7 @@ def test_padding_and_masks_take_no_probability():
     policy = head(torch.zeros(1, head.num_inputs))
     assert policy.entropy().item() == approx(math.log(6))
     for mask in ([1, 1, 0, 1, 1], ([1, 1], [0, 1, 1])):
-        masked = policy.only(torch.tensor(head.allowed([mask], 1)))
+        masked = policy.only(ppo_discrete.read_masks([mask], head.options))
         assert masked.probs.flatten().tolist() == approx([0.5, 0.5, 0, 0, 0.5, 0.5])
         assert masked.entropy().item() == approx(math.log(4))
 
@@ -205,7 +206,7 @@ def test_minibatches_hold_every_sample_once(ppo):
     agent = make_agent(ppo)
     for size in range(2, 40):
         for count in range(1, 9):
-            agent.args.num_minibatches, live = count, np.arange(size + 3)[:, None] < size
+            agent.args.num_minibatches, live = count, torch.arange(size + 3)[:, None] < size
             samples = ppo.Batch(obs=torch.arange(size + 3), other=torch.arange(size + 3))
             parts = list(agent.minibatches(samples, ppo.Batch(live=live)))
             sizes = [len(part.obs) for part in parts]

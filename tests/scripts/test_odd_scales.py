@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 from gymnasium.wrappers import TransformReward
-from helpers import actions_for, checkpoint, scores, small
+from helpers import actions_for, reading, scores, small
 from pytest import approx
 from toy_envs import Cue
 
@@ -58,7 +58,7 @@ def test_a_tiny_reward_is_learnt_from_and_printed(script, capsys):
 @pytest.mark.parametrize("bound", [1e6, 1e10])
 def test_huge_action_bounds_stand_for_none(continuous, bound, capsys):
     continuous.train(cue_args(continuous), partial(Cue, Discrete(2), [0, 1], Box(-bound, bound, (1,)), [0, 1]))
-    assert scores()[1] > -0.3 and "1 unbounded" in capsys.readouterr().out and "1 unbounded" in checkpoint()["reading"]
+    assert scores()[1] > -0.3 and "1 unbounded" in capsys.readouterr().out and "1 unbounded" in reading()
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The runs of every release open, act alike and resume."""
 
+import importlib
 import shutil
 
 import pytest
@@ -7,9 +8,10 @@ import torch
 from helpers import (
     ROOT,
     episodes,
+    metrics,
+    model_state,
     read_json,
     weights,
-    without_package,
 )
 from pytest import approx
 
@@ -23,6 +25,7 @@ def test_a_released_run_opens_acts_as_it_did_and_resumes(script, version):
     assert agent.value(expected["obs"]) == approx(expected["value"], rel=1e-4)
     assert agent.predict(expected["obs"]) == approx(expected["action"], rel=1e-4)
     script.main(["--resume", "run"])
+    assert not read_json("run/config.json")["action_masks"]  # it keeps the settings that it had
     assert episodes()[: len(before)] == before and read_json("run/summary.json")["global_step"] >= 128
 
 
@@ -52,10 +55,26 @@ def test_format_1_keeps_its_reading_of_images_and_bounds():
     assert (agent.value(obs), agent.predict(obs)[0]) == approx((expected["value"], expected["action"]), rel=1e-4)
 
 
-def test_a_run_of_a_lone_script_opens_acts_as_it_did_and_goes_on():
-    shutil.copytree(ROOT / "tests/fixtures/format-2/alone", "run")
-    expected = read_json("run/expected.json")
-    for agent in (ppo_continuous.load("run"), without_package(ppo_continuous).load("run")):
-        found = agent.value(expected["obs"]), *agent.predict(expected["obs"])
-        assert found == approx((expected["value"], *expected["action"]), rel=1e-4)
-    assert ppo_continuous.train(ppo_continuous.Args(resume="run", total_timesteps=96)).global_step == 96
+@pytest.mark.parametrize(
+    ("name", "script"), [("format-2/alone", "ppo_continuous"), ("alone-7aa8323", "ppo_discrete")], indirect=["script"]
+)
+def test_a_run_of_a_lone_script_opens_acts_as_it_did_and_goes_on(name, script):
+    shutil.copytree(ROOT / "tests/fixtures" / name, "run")
+    expected, agent, rows = read_json("run/expected.json"), script.load("run"), metrics()
+    assert agent.value(expected["obs"]) == approx(expected["value"], rel=1e-4)
+    assert agent.predict(expected["obs"]) == approx(expected["action"], rel=1e-4)
+    longer = 2 * agent.global_step
+    assert script.train(script.Args(resume="run", total_timesteps=longer)).global_step == longer
+    assert metrics()[: len(rows)] == rows and script.load(f"run/checkpoint-{agent.global_step}.pt").value(
+        expected["obs"]
+    ) == agent.value(expected["obs"])
+
+
+@pytest.mark.parametrize("name", ["ppo_lagrangian", "ppo_recurrent", "ppo_rnd"])
+def test_a_released_run_of_an_example_opens_and_resumes(name):
+    example = importlib.import_module(f"examples.{name}")
+    shutil.copytree(ROOT / "tests/fixtures/format-2" / name, "run")
+    saved, agent = model_state(), example.ppo.load("run", agent_fn=example.Agent)
+    torch.testing.assert_close(agent.model.state_dict(), saved, atol=0, rtol=0)
+    example.ppo.main(["--resume", "run"], example.Args, agent_fn=example.Agent)
+    assert read_json("run/summary.json")["global_step"] > agent.global_step

@@ -1,13 +1,16 @@
 """The user's own env."""
 
+from functools import partial
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
-from helpers import actions_for, episodes, make_agent, read_json, small
+from helpers import actions_for, episodes, make_agent, read_json, scores, small
 from pytest import approx
-from toy_envs import OBSERVATIONS, Cue
+from toy_envs import OBSERVATIONS, Count, Cue
 
 import ppo_discrete
 
@@ -118,9 +121,9 @@ def test_taxi_is_learnt_with_masks():
 
 @pytest.mark.parametrize("space", [spaces.Text(5), spaces.Sequence(Discrete(2)), spaces.Graph(Discrete(2), None)])
 def test_spaces_of_no_fixed_size_are_refused_by_name(script, space):
-    for spaces_given in ((Dict(inner=space), actions_for(script)), (Discrete(2), space)):
+    for observations, actions in ((Dict(inner=space), actions_for(script)), (Discrete(2), space)):
         with pytest.raises(ValueError, match=type(space).__name__):
-            script.Agent(*spaces_given, small(script))
+            script.train(small(script), partial(Cue, observations, [0, 1], actions, [0, 1]))
 
 
 @pytest.mark.parametrize("first, second", [(None, [[1, 0]]), ([[1, 0]], None)])
@@ -139,8 +142,40 @@ def test_masks_of_unequal_length_are_named():
         agent.act([0, 1], [[1, 1], [1, 1, 1]])
 
 
-def test_an_agent_that_learnt_with_masks_does_not_predict_without_one():
-    agent = make_agent(ppo_discrete, action_masks=True)
-    assert agent.predict([0], mask=[0, 1]) == 1
-    with pytest.raises(ValueError, match="--action-masks"):
-        agent.predict([0])
+def test_an_agent_that_learnt_with_masks_does_not_predict_without_one(discrete):
+    discrete.train(small(discrete, env_id="Taxi-v4", max_episode_steps=9))
+    agent = discrete.load("run")
+    assert agent.predict(0, mask=[0, 0, 0, 0, 1, 0]) == 4
+    with pytest.raises(ValueError, match="`mask`"):
+        agent.predict(0)
+
+
+class Tempting(Count):
+    """Pays 1 for the one legal move, and 5 for the other."""
+
+    def __init__(self, mask=(1, 0)):
+        super().__init__(4, Discrete(2))
+        self.info = {"action_mask": np.array(mask)}
+
+    def reset(self, **options):
+        return super().reset(**options)[0], self.info
+
+    def step(self, action):
+        obs, _, *ends, _ = super().step(action)
+        return obs, 1.0 + 4 * action, *ends, self.info
+
+
+def test_a_mask_is_used_unless_it_is_turned_off(discrete):
+    discrete.train(small(discrete), Tempting)
+    discrete.train(small(discrete, init_from="run", run_dir="then"), Tempting)
+    discrete.train(small(discrete, action_masks=False, run_dir="off"), Tempting)
+    assert scores() == scores("then") == ({(4, 4)}, 4) and max(scores("off")[0]) > (4, 4)
+
+
+@pytest.mark.parametrize("vector", [False, True])
+@pytest.mark.parametrize("mask", [(0, -np.inf), (1, -1)])
+def test_a_mask_of_other_numbers_is_refused(discrete, mask, vector):
+    one = partial(Tempting, mask)
+    with pytest.raises(ValueError, match="booleans, or 0 and 1"):
+        discrete.train(small(discrete), partial(gym.vector.SyncVectorEnv, [one] * 2) if vector else one)
+    assert not Path("run").exists()

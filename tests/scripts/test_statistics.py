@@ -61,5 +61,4 @@ def test_the_kl_stop_reads_the_estimate_that_cannot_be_negative(ppo, kl, other_e
     parts = {"losses/approx_kl": torch.tensor(kl), "losses/old_approx_kl": torch.tensor(other_estimate)}
     agent.gradient_step = lambda batch: steps.append(batch) or parts
     play_beside_a_waiting_env(agent, [1, 2, 6])
-    agent.update()
-    assert len(steps) == epochs
+    assert agent.update()["charts/epochs"] == len(steps) == epochs

@@ -28,7 +28,12 @@ class Broadcasts(TorchFunctionMode):
         self.__enter__()
 
     def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
-        if len(args) > 1 and isinstance(args[0], Tensor) and isinstance(args[1], Tensor) and args[0].ndim != args[1].ndim:
+        if (
+            len(args) > 1
+            and isinstance(args[0], Tensor)
+            and isinstance(args[1], Tensor)
+            and args[0].ndim != args[1].ndim
+        ):
             short, long = sorted((tuple(args[0].shape), tuple(args[1].shape)), key=len)
             is_in_loss = torch.is_grad_enabled() and (args[0].requires_grad or args[1].requires_grad)
             is_mistake = len(short) == 1 and short[0] > 1 and long == (*short, 1)

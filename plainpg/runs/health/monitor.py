@@ -1,5 +1,6 @@
 """Runs each check at its time."""
 
+import math
 from contextlib import ExitStack
 from dataclasses import asdict
 
@@ -7,7 +8,7 @@ import torch
 
 from ...console import Warnings
 from ...envs.recorder import SUMS
-from ...errors import UserError
+from ...errors import RewardNotFinite, UserError, require
 from ...protocols import Agent, Batch, Episode, Extra, Metrics, Run
 from ..display import declared_limit
 from .losses import Broadcasts, Direction
@@ -15,7 +16,8 @@ from .saturation import Saturation
 from .trends import Evidence, Trends
 from .wiring import Weights, check_policies
 
-SOURCES = {"obs": "observation", "next_obs": "observation", "reward": "reward"}
+SOURCES = ("obs", "next_obs", "reward")
+FIX = "Check the env. Any checkpoint is intact."
 
 
 class Health(Extra):
@@ -48,7 +50,7 @@ class Health(Extra):
             self.direction.check(steps)
             self.saturation.check(steps, metrics)
         if infinite := [x for x in episodes if not abs(x["return"]) < torch.inf]:
-            raise UserError(f"NaN or infinite reward by step {infinite[0]['step']}. Check the env.")
+            raise UserError(f"NaN or infinite reward by step {infinite[0]['step']}. {FIX}")
         for key in self.info_keys if episodes else ():
             if not any(key in episode["info"].get(SUMS, ()) for episode in episodes):
                 self.warn(f"info {key}", f"No info has held `{key}` yet, so it is not logged. Check its spelling.")
@@ -58,7 +60,10 @@ class Health(Extra):
 
     def look_for_nan(self, kind: object, error: BaseException | None, trace: object) -> None:
         """A NaN from the env is the cause of whatever failed after it."""
-        if isinstance(error, Exception) and "Check the env" not in str(error):
+        if isinstance(error, RewardNotFinite):
+            step = self.agent.global_step + (self.agent.envs.num_envs if self.agent.awaiting else 0)
+            raise UserError(f"NaN or infinite reward at step {step}. {FIX}") from None
+        if isinstance(error, Exception) and FIX not in str(error):
             if self.agent.rollout:
                 fields = {name: torch.stack([vars(x)[name] for x in self.agent.rollout]) for name in self.fields()}
                 require_finite(self.agent, type(self.agent.rollout[0])(**fields))
@@ -73,12 +78,11 @@ class Health(Extra):
 
 
 def require_finite(agent: Agent, steps: Batch) -> None:
-    """`steps` are the latest that the agent has observed."""
-    found = []
-    counts = steps.live.sum(1).cpu()
-    for name, source in SOURCES.items():
-        if hasattr(steps, name) and (wrong := ~getattr(steps, name).isfinite().flatten(1).all(1)).any():
-            t = int(wrong.int().argmax())
-            found.append((agent.global_step - int(counts[t + (name != "obs") :].sum()), source))
-    for step, source in sorted(found)[:1]:
-        raise UserError(f"NaN or infinite {source} at step {step}. Check the env. Any checkpoint is intact.")
+    """`steps` are the latest that the agent has observed. Their rewards may have been scaled, which spreads a NaN."""
+    counts, n, found = steps.live.flatten().cumsum(0).cpu(), agent.envs.num_envs, []
+    for name in ("obs", "next_obs"):
+        if hasattr(steps, name) and (wrong := ~getattr(steps, name).isfinite().flatten(2).all(2)).any():
+            taken = int(counts[int(wrong.flatten().int().argmax())])
+            found.append(agent.global_step - int(counts[-1]) + (math.ceil(taken / n) - (name == "obs")) * n)
+    require(not found, f"NaN or infinite observation at step {min(found, default=0)}. {FIX}")
+    require(steps.reward.isfinite().all(), f"NaN or infinite reward by step {agent.global_step}. {FIX}")

@@ -13,6 +13,7 @@ from helpers import (
     actions_for,
     checkpoint,
     flags,
+    parse,
     python,
     read_json,
     small,
@@ -64,7 +65,7 @@ def refusal(capsys):
     ],
 )
 def test_spellings(script, argv, name, value):
-    assert getattr(script.parse_args(argv), name) == value
+    assert getattr(parse(script, argv), name) == value
 
 
 @pytest.mark.parametrize(
@@ -85,9 +86,10 @@ def test_spellings(script, argv, name, value):
         (["--total-timesteps", "1"], "--total-timesteps"),
         (["--device", "cuda:99"], "--device cuda:99"),
         (["--render"], "--evaluate"),
-        (["--num-envs", "1e11", "--total-timesteps", "1e15"], "GiB"),
+        (["--num-envs", "1e11", "--total-timesteps", "1e15"], "too many separate envs"),
         (["--resume", "absent"], "missing"),
-        (["--actor-layers", "100000", "100000"], "Narrow --actor-layers"),
+        (["--actor-layers", "1e7", "1e7"], "Out of memory"),
+        (["--native-envs", "--num-envs", "1e13", "--total-timesteps", "1e16"], "Out of memory"),
         (["--num-envs", "1e6", "--total-timesteps", "1e9", "--max-episode-steps", "1"], "--num-envs"),
         (["--log-info", "length"], "overwrite"),
         (["--env-id", "toy_game"], "ppo_multi_agent"),
@@ -242,7 +244,7 @@ def test_a_subclass_of_args_gets_the_whole_command_line(script, capsys):
     main = partial(script.main, args_type=Args, agent_fn=Agent)
     with pytest.raises(SystemExit):
         main([*flags(script), "--rounds", "2e3"], on_iteration=stop_at(1))
-    with pytest.raises(SystemExit, match="--rounds 3 contradicts"):
+    with pytest.raises(SystemExit, match="--rounds contradicts"):
         main(["--resume", "run", "--rounds", "3"])
     with pytest.raises(SystemExit, match="lacks the run's arguments"):
         script.main(["--resume", "run"])

@@ -11,8 +11,10 @@ from helpers import (
     count,
     episodes,
     flags,
+    parse,
     python,
     read_json,
+    scores,
     small,
     stop_at,
     weights,
@@ -35,8 +37,8 @@ def test_wrappers_apply_in_order_and_again_on_resume_and_evaluation(script, caps
     script.main(["--evaluate", "run"])
     assert weights("run") == weights("unbroken") and script.load("run").observation_space.shape in [(8,), (6,)]
     assert len({line for line in capsys.readouterr().out.splitlines() if "evaluation return" in line}) == 1
-    assert all(0 <= total <= length / 2 for _, total, length in episodes())
-    assert script.parse_args([f"--env_wrappers={argv[1:]}"]).env_wrappers == tuple(argv[1:])
+    assert all(total == length for _, total, length in episodes())
+    assert parse(script, [f"--env_wrappers={argv[1:]}"]).env_wrappers == tuple(argv[1:])
 
 
 @pytest.mark.parametrize(
@@ -75,15 +77,17 @@ def test_a_package_that_registers_only_on_request(script):
         script.main(flags(script, env_id="shy:Shy/Maze-v0"))
 
 
+@pytest.mark.slow
 @with_reinforce
-def test_an_endless_env_is_stopped_at_the_cap(script, capsys, monkeypatch):
-    monkeypatch.setattr("plainpg.envs.limits.STEP_CAP", 50)
-    script.train(small(script, max_episode_steps=None), lambda: Count(np.inf, actions_for(script)))
-    assert read_json("run/summary.json")["eval_return"] == 50
+def test_an_endless_env_is_stopped_at_the_cap(script, capsys):
+    script.train(
+        small(script, max_episode_steps=None, num_envs=1, eval_episodes=1), lambda: Count(np.inf, actions_for(script))
+    )
+    assert read_json("run/summary.json")["eval_return"] == 10_000
     output = capsys.readouterr().out
-    assert "2 evaluation episodes had not ended at the cap of 50 steps" in output
+    assert "1 evaluation episodes had not ended at the cap of 10,000 steps" in output
     if script is pg_reinforce:
-        assert "cut at a cap of 50 steps" in output and {length for *_, length in episodes()} == {50}
+        assert "cut at a cap of 10,000 steps" in output and {length for *_, length in episodes()} == {10_000}
 
 
 @with_reinforce
@@ -105,7 +109,7 @@ def test_an_env_from_the_working_directory_with_a_slash_in_its_id(script):
     assert run.name.startswith("my_envs-me-Maze-v0__my_copy__1__") and (run / "summary.json").exists()
 
 
-def test_wrappers_whose_statistics_are_not_saved_are_refused_or_named(script):
+def test_wrappers_whose_statistics_are_not_saved_are_refused(script):
     for episodes_each in (0, 2):
         with pytest.raises(SystemExit, match="--norm-obs"):
             script.main(
@@ -113,8 +117,14 @@ def test_wrappers_whose_statistics_are_not_saved_are_refused_or_named(script):
             )
     with pytest.raises(ValueError, match="--norm-obs"):
         script.train(small(script), lambda: gym.wrappers.NormalizeObservation(count(script)()))
-    script.main(flags(script, env_wrappers="gymnasium.wrappers:NormalizeReward"))
-    assert "not in the env's units" in read_json("run/summary.json")["warnings"][0]
+
+
+@pytest.mark.parametrize("wrapper", ["NormalizeReward", "ClipReward(0, 0.1)"])
+def test_a_wrapper_that_changes_rewards_leaves_the_scores_in_the_envs_units(script, wrapper, capsys):
+    options = {"env_id": "MountainCar-v0", "max_episode_steps": 20}
+    script.main([*flags(script, **options), "--env-wrappers", f"gymnasium.wrappers:{wrapper}"])
+    script.main(["--evaluate", "run"])
+    assert scores() == ({(-20, 20)}, -20) and capsys.readouterr().out.count("evaluation return -20.00") == 2
 
 
 @pytest.mark.parametrize("workers", [False, True])

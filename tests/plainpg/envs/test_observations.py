@@ -4,10 +4,12 @@ from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
+import helpers
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
-from helpers import actions_for, checkpoint, episodes, read_json, small
+from helpers import actions_for, episodes, read_json, small
 from toy_envs import NESTED, Count, Cue, images, nested
 
 import pg_a2c
@@ -19,20 +21,19 @@ from plainpg.envs.cnn import CNN
     [
         (Box(0, 1, (12, 8, 8)), "auto", "image (12, 8, 8), standardised"),
         (Box(0, 1, (8, 8, 12)), "auto", "image (12, 8, 8), standardised"),
-        (Box(0, 1, (12, 8, 8)), "legacy", "image (8, 12, 8) / 1"),
         (Box(0, 1, (12, 8, 8)), "flat", "flat (768,), standardised"),
         (Box(0, 255, (7, 7, 3), np.uint8), "auto", "flat (147,), standardised"),
         (Box(-np.inf, np.inf, (9, 9, 3)), "auto", "flat (243,), standardised"),
         (Box(0, 1, (3, 3)), "image", "image (1, 3, 3), standardised"),
         (Box(0, 255, (40, 36, 3), np.uint8), "auto", "image (3, 40, 36) / 255"),
         (Dict(a=Box(0, 1, (8, 8, 2)), b=Discrete(3)), "auto", "image (2, 8, 8) + flat (3,), standardised"),
-        (Dict(a=Box(0, 1, (8, 8, 2)), b=Discrete(3)), "legacy", "flat (128,) + flat (3,), standardised"),
+        (Dict(a=Box(0, 1, (8, 8, 2)), b=Discrete(3)), "flat", "flat (128,) + flat (3,), standardised"),
     ],
 )
 def test_the_reading_is_said_and_saved(script, space, encoding, reading, capsys):
     args = small(script, total_timesteps=4, num_steps=2, obs_encoding=encoding)
     agent = script.train(args, partial(Cue, space, [space.sample()] * 2, actions_for(script), [0, 1]))
-    assert f" as {reading} -> " in capsys.readouterr().out and reading in checkpoint()["reading"]
+    assert f" as {reading} -> " in capsys.readouterr().out and reading in helpers.reading()
     assert any(isinstance(module, CNN) for module in agent.model.modules()) == ("image" in reading)
 
 
@@ -108,13 +109,13 @@ def test_images_get_a_cnn_and_stay_bytes(script, shape, encoded):
     agent = script.train(args, lambda: Cue(space, cues, actions_for(script), [0, 1]))
     assert isinstance(agent.model.trunk[0], CNN)
     agent.act(cues[:1] * 2)
-    assert (agent.awaiting.obs.dtype, agent.awaiting.obs.shape[1:]) == (np.uint8, encoded)
+    assert (agent.awaiting.obs.dtype, agent.awaiting.obs.shape[1:]) == (torch.uint8, encoded)
 
 
 def test_channels_last_is_transposed_not_reshaped(script):
     image = np.random.default_rng(0).integers(256, size=(10, 12, 3), dtype=np.uint8)
     np.testing.assert_array_equal(
-        script.Encoder(Box(0, 255, image.shape, np.uint8), small(script))([image])[0], image.transpose(2, 0, 1)
+        script.make_encoder(Box(0, 255, image.shape, np.uint8), small(script))([image])[0], image.transpose(2, 0, 1)
     )
 
 

@@ -142,3 +142,21 @@ def test_a_mask_may_come_from_a_method_or_the_observation(script, kind, wrapper)
     args = small(script, action_masks=True, async_envs=kind == "async")
     script.train(args, partial(SyncVectorEnv, [one] * 2) if kind == "vector" else one)
     assert scores() == ({(3, 3)}, 3)
+
+
+def test_a_vector_env_that_does_not_say_how_it_resets_is_refused(script):
+    class Silent(Torchy):
+        metadata = {}
+
+    with pytest.raises(ValueError, match="autoreset_mode"):
+        script.train(small(script), partial(Silent, 2, actions_for(script), None))
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_a_recorder_with_a_key_of_its_own(script, mode):
+    def env_fn():
+        envs = SyncVectorEnv([count(script, n) for n in (2, 3)], autoreset_mode=mode)
+        return gym.wrappers.vector.RecordEpisodeStatistics(envs, stats_key="stats")
+
+    script.train(small(script), env_fn)
+    assert scores() == ({(2, 2), (3, 3)}, 2.5) and sum(x[2] for x in episodes()) > 120

@@ -8,7 +8,8 @@ import gymnasium as gym
 import imageio.v2 as imageio
 import numpy as np
 import pytest
-from helpers import flags, metrics, python, small, weights
+from helpers import actions_for, flags, metrics, python, small, weights
+from toy_envs import Torchy
 
 import ppo_continuous
 
@@ -44,3 +45,14 @@ def test_a_rendering_failure_costs_only_the_video(script, capsys):
         small(script, capture_video=True), lambda: Unfilmable(gym.make(small(script).env_id, render_mode="rgb_array"))
     )
     assert "no graphics card" in capsys.readouterr().out and script.load("run").global_step >= 128
+
+
+def test_a_vector_env_that_draws_one_picture_of_all_its_envs(script):
+    class Drawn(Torchy):
+        render_mode = "rgb_array"
+
+        def render(self):
+            return np.zeros((32, 64, 3), np.uint8)
+
+    script.train(small(script, capture_video=True), lambda: Drawn(2, actions_for(script)))
+    assert imageio.mimread(max(Path("run/videos").iterdir()))[0].shape == (32, 64, 3)

@@ -23,17 +23,20 @@ IMPORTS_THIS = {"PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(Pat
 
 
 class Wayward(Count):
-    def __init__(self, deed):
+    def __init__(self, deed, learner=0):
         super().__init__(3, Discrete(2))
-        self.deed = deed
+        self.deed, self.learner = deed, learner
 
     def step(self, action):
-        self.deed()
+        if os.getpid() != self.learner:
+            self.deed()
         return super().step(action)
 
 
 def in_workers(deed):
-    return ppo_discrete.train(small(ppo_discrete, async_envs=True, eval_episodes=0), partial(Wayward, deed))
+    return ppo_discrete.train(
+        small(ppo_discrete, async_envs=True, eval_episodes=0), partial(Wayward, deed, os.getpid())
+    )
 
 
 def test_a_worker_that_dies_or_raises_is_named():
@@ -70,14 +73,37 @@ def test_a_second_ctrl_c_stops_a_hung_worker():
 
 
 @pytest.mark.slow
-def test_spawned_workers_get_an_env_that_a_notebook_registered_and_learn_the_same():
+def test_workers_get_an_env_that_a_notebook_registered_and_learn_the_same():
     code = f"""if True:
-        import multiprocessing, gymnasium as gym, ppo_discrete as ppo
+        import gymnasium as gym, ppo_discrete as ppo
         class Mine(gym.Wrapper):
             pass
-        multiprocessing.set_start_method("spawn")
         gym.register("Mine-v0", lambda: Mine(gym.make("CartPole-v1")))
         ppo.main({flags(ppo_discrete, env_id="Mine-v0", async_envs=True, num_workers=1)})"""
     python("-c", code)
     ppo_discrete.train(small(ppo_discrete, run_dir="here"))
     assert weights("run") == weights("here")
+
+
+@pytest.mark.slow
+def test_an_env_that_uses_torch_runs_in_a_worker_after_the_learner_has_used_its_threads():
+    code = f"""if True:
+        import torch, test_workers as t, ppo_discrete as ppo
+        work = lambda: torch.ones(300, 300) @ torch.ones(300, 300)
+        work()
+        ppo.main({flags(ppo_discrete, async_envs=True)}, env_fn=lambda: t.Wayward(work))"""
+    python("-c", code, env=IMPORTS_THIS | {"OMP_NUM_THREADS": "2"}, timeout=120)
+    assert ppo_discrete.load("run").global_step == 128
+
+
+def test_by_default_there_is_a_worker_for_each_spare_core_and_the_learner_takes_a_share(monkeypatch):
+    class Known(Count):
+        def process(self):
+            return os.getpid()
+
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+    seen, args = [], small(ppo_discrete, async_envs=True, num_envs=6, total_timesteps=96)
+    ppo_discrete.train(
+        args, partial(Known, 3, Discrete(2)), on_iteration=lambda x, _: seen.extend(x.envs.call("process"))
+    )
+    assert seen[:3] == [os.getpid()] * 3 and len(set(seen[3:]) - {os.getpid()}) == 1 and len(seen) == 6

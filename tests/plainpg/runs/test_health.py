@@ -6,7 +6,19 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import count, episodes, every_script, small, stop_at, warnings, weights
+from helpers import (
+    checkpoint,
+    count,
+    edited,
+    episodes,
+    every_script,
+    import_copy,
+    settings,
+    small,
+    stop_at,
+    warnings,
+    weights,
+)
 from torch import nn
 from toy_envs import Count
 
@@ -32,18 +44,41 @@ def replace_actor(agent):
     agent.model.actor = copy.deepcopy(agent.model.actor)
 
 
+def add_an_idle_network(agent):
+    agent.idle = agent.learn(nn.Linear(1, 1))
+
+
 @every_script
 @pytest.mark.parametrize(
-    ("change", "text"),
+    ("change", "name"),
     [
-        (replace_actor, "No optimiser holds agent.model.actor,"),
-        (lambda agent: setattr(agent, "heads", [nn.Linear(1, 1)]), "No optimiser holds agent.heads[0],"),
-        (lambda agent: setattr(agent, "idle", agent.learn(nn.Linear(1, 1))), "No gradient reaches agent.idle."),
+        (replace_actor, "agent.model.actor,"),
+        (lambda agent: setattr(agent, "heads", [nn.Linear(1, 1)]), "agent.heads.0.,"),
     ],
 )
-def test_a_network_that_never_trains_is_named_once(script, change, text, capsys):
-    script.train(small(script), agent_fn=changing(script, change))
-    assert warned(text) and capsys.readouterr().out.count(text) == 1
+def test_a_network_that_no_optimiser_holds_stops_the_run_and_is_named(script, change, name):
+    with pytest.raises(script.UserError, match=f"No optimiser holds {name}"):
+        script.train(small(script), agent_fn=changing(script, change))
+
+
+@every_script
+def test_a_network_that_the_loss_leaves_out_is_named_once(script, capsys):
+    script.train(small(script), agent_fn=changing(script, add_an_idle_network))
+    assert warned(text := "No gradient reaches agent.idle.") and capsys.readouterr().out.count(text) == 1
+
+
+@every_script
+@pytest.mark.parametrize(
+    ("old", "new", "text"),
+    [
+        ("policy_loss = -", "policy_loss = ", "Check the sign of the policy loss"),
+        ("* batch.advantage", "* batch.advantage[:, None]", "broadcast"),
+    ],
+)
+def test_a_sick_edit_of_the_loss_is_named(script, old, new, text):
+    for run_dir, copy_of in (("well", script), ("run", import_copy("sick", edited(script, old, new)))):
+        copy_of.train(copy_of.Args(**settings(script, total_timesteps=320, run_dir=run_dir)))
+    assert warned(text) and not warned(text, "well")
 
 
 def test_a_frozen_network_is_no_fault(script):
@@ -62,12 +97,6 @@ def test_acting_and_learning_that_differ(script):
 
     script.train(small(script, total_timesteps=32), agent_fn=Agent)
     assert warned("Acting and learning use different distributions")
-
-
-def test_a_mask_that_is_not_used(script):
-    for masks in (False, True):
-        script.train(small(script, env_id="Taxi-v4", action_masks=masks, run_dir=str(masks), max_episode_steps=9))
-        assert warned("Give --action-masks", str(masks)) != masks
 
 
 class Runaway(Count):
@@ -107,12 +136,12 @@ def test_a_symptom_is_named_once_and_kept(text, capsys):
 
 @pytest.mark.slow
 def test_a_warning_is_not_repeated_on_resume_and_compare_shows_it(script, capsys):
-    agent_fn = changing(script, replace_actor)
+    agent_fn = changing(script, add_an_idle_network)
     with pytest.raises(SystemExit):
         script.train(small(script), agent_fn=agent_fn, on_iteration=stop_at(1))
     script.train(script.Args(resume="run"), agent_fn=agent_fn)
-    assert warned("No optimiser") and capsys.readouterr().out.count("No optimiser") == 1
-    assert compare.main(["run", "--out", "out"]) == 0 and "run warned: No optimiser" in capsys.readouterr().out
+    assert warned("No gradient") and capsys.readouterr().out.count("No gradient") == 1
+    assert compare.main(["run", "--out", "out"]) == 0 and "run warned: No gradient" in capsys.readouterr().out
 
 
 @every_script
@@ -124,7 +153,7 @@ def test_the_checks_change_nothing(script, monkeypatch):
         return model
 
     script.train(small(script, total_timesteps=320), model_fn=model_fn)
-    for method in ("check", "watch_next_step"):
+    for method in ("start", "record"):
         monkeypatch.setattr(f"plainpg.runs.health.Health.{method}", lambda *_: None)
     script.train(small(script, total_timesteps=320, run_dir="unchecked"), model_fn=model_fn)
     assert weights() == weights("unchecked") and episodes() == episodes("unchecked")
@@ -160,3 +189,14 @@ def test_a_critic_that_explained_only_until_the_task_was_solved_is_well(script):
 
     script.train(small(script, total_timesteps=3200, update_epochs=1), agent_fn=Agent)
     assert not warned("critic")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "env_id", ["Acrobot-v1", "LunarLander-v3", "Taxi-v4", "Hopper-v5", "Reacher-v5", "Pendulum-v1"]
+)
+def test_the_start_of_a_run_of_the_suite_raises_no_alarm(env_id):
+    script = ppo_continuous if isinstance(gym.make(env_id).action_space, gym.spaces.Box) else ppo_discrete
+    with pytest.raises(SystemExit):
+        script.train(script.Args(env_id=env_id, seed=31, run_dir="run"), on_iteration=stop_at(9 * 2048))
+    assert checkpoint()["progress"]["summary"]["warnings"] == []

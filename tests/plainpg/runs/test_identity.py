@@ -22,7 +22,7 @@ from toy_envs import Count
 from benchmark.logs import find
 from benchmark.report.groups import group_runs
 from plainpg.runs.format import setting_hash
-from plainpg.runs.identity import fingerprint
+from plainpg.runs.identity import describe_functions
 
 
 def seeds_by_setting(folder):
@@ -73,7 +73,7 @@ def capturing(value):
 
 
 def print_of(function, script, seed=1):
-    return fingerprint(function, script, small(script, seed=seed))
+    return describe_functions({"env_fn": function}, small(script, seed=seed))
 
 
 @pytest.mark.parametrize("holder", [Scaled, capturing, lambda x: partial(capturing, x), lambda x: Scaled(x).__call__])
@@ -91,27 +91,25 @@ def print_of(function, script, seed=1):
 )
 def test_a_functions_identity_takes_in_the_data_that_it_holds(script, holder, make):
     one, same, other = (print_of(holder(make(x)), script) for x in (1, 1, 2))
-    assert one == same != other and one.undescribed == []
+    assert one == same != other and "undescribed" not in one
 
 
-def test_what_cannot_be_described_is_named_where_runs_are_pooled(script):
+def test_what_cannot_be_described_keeps_runs_apart(script):
     lock, notes = threading.Lock(), []
     for seed in (1, 2):
         script.train(small(script, seed=seed, run_dir=f"runs/{seed}"), lambda: lock and Count(3, actions_for(script)))
-    assert len(group_runs(find.find_runs([Path("runs")], notes), notes)) == 1
+    assert len(group_runs(find.find_runs([Path("runs")], notes), notes)) == 2
+    assert len({setting_hash(read_json(path)) for path in Path().glob("runs/*/config.json")}) == 2
     assert any("env_fn holds a lock" in note and "--exp-name" in note for note in notes)
 
 
-def test_a_seed_under_another_name_and_another_on_iteration_are_named_as_doubts(script):
+def test_a_seed_under_another_name_and_another_on_iteration_keep_runs_apart(script):
     notes = []
     for s in (1, 2):
         script.train(small(script, seed=s, run_dir=f"a/{s}"), lambda s=s: s and Count(3, actions_for(script)))
         script.train(small(script, seed=s, run_dir=f"b/{s}", exp_name="b"), on_iteration=lambda *_, rate=s: rate)
-    assert len(group_runs(find.find_runs([Path()], notes), notes)) == 3
-    assert [sum(x in note and "--exp-name" in note for note in notes) for x in ("may be a seed", "on_iteration")] == [
-        1,
-        1,
-    ]
+    assert len(group_runs(find.find_runs([Path()], notes), notes)) == 4
+    assert sum("may be a seed" in note and "--group" in note for note in notes) == 2
 
 
 def test_starting_from_the_best_policy_and_from_the_last_are_two_settings(script):
@@ -134,4 +132,18 @@ def test_a_run_resumed_with_another_agent_warns_and_is_kept_apart(script):
             script.train(small(script, seed=seed, run_dir=f"runs/{seed}"), agent_fn=Mine, on_iteration=stop_at(1))
         script.train(script.Args(resume=f"runs/{seed}"), agent_fn=second)
         assert any("agent_fn is not the one" in x for x in warnings(f"runs/{seed}")) == (second is Other)
+    assert seeds_by_setting("runs") == [1, 2]
+
+
+@pytest.mark.slow
+def test_an_edit_to_a_local_module_keeps_runs_apart_and_the_module_is_kept():
+    import ppo_discrete
+
+    Path("my_env.py").write_text(
+        "import gymnasium, limits\ngymnasium.register('Mine-v0', gymnasium.spec('CartPole-v1').entry_point, max_episode_steps=limits.STEPS)"
+    )
+    for seed, steps in enumerate([5, 5, 77]):
+        Path("limits.py").write_text(f"STEPS = {steps}")
+        python("-m", "ppo_discrete", *flags(ppo_discrete, env_id="my_env:Mine-v0", seed=seed, run_dir=f"runs/{seed}"))
+        assert Path(f"runs/{seed}/source/limits.py").read_text() == f"STEPS = {steps}"
     assert seeds_by_setting("runs") == [1, 2]

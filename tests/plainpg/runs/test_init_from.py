@@ -61,7 +61,7 @@ def test_init_from_starts_a_new_run_with_the_old_weights(script):
     old, new = checkpoint("run"), checkpoint("new")
     assert torch.equal(model_state("run")["actor.0.weight"], model_state("new")["actor.0.weight"])
     assert model_state("new")["obs_normaliser.count"] == old["global_step"] + new["global_step"]
-    assert new["global_step"] == episodes("new")[-1][0] or new["global_step"] == 128
+    assert new["global_step"] == 128 and 0 < episodes("new")[0][0] < 128  # it counts from zero
 
 
 @pytest.mark.slow

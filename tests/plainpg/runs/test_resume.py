@@ -24,6 +24,7 @@ from helpers import (
     weights,
 )
 from pytest import approx
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy_envs import Count, Noisy
 
@@ -42,8 +43,10 @@ def assert_same_run(one, other):
     assert Path(one, "episodes.csv").read_bytes() == Path(other, "episodes.csv").read_bytes()
     timings = {"charts/SPS": 0, "charts/train_seconds": 0}
     assert [row | timings for row in metrics(one)] == [row | timings for row in metrics(other)]
-    board = EventAccumulator(other).Reload()
-    assert [event.step for event in board.Scalars("charts/SPS")] == [row["global_step"] for row in metrics(one)]
+    steps = [row["global_step"] for row in metrics(one)]
+    assert [event.step for event in EventAccumulator(other).Reload().Scalars("charts/SPS")] == steps
+    (servers_own := plugin_event_accumulator.EventAccumulator(other)).Reload()
+    assert [event.step for event in servers_own.Tensors("charts/SPS")] == steps
 
 
 def backdate_events():
@@ -66,7 +69,7 @@ def test_a_signalled_run_resumes_to_the_unbroken_one(script, name, async_envs):
     assert 0 < checkpoint()["global_step"] < 512 and not Path("run/summary.json").exists()
     if name == "SIGKILL":  # as if it had come in the middle of a row and of a save
         assert result.returncode == -signal.SIGKILL
-        for file in ("episodes.csv", "metrics.jsonl", "checkpoint.tmp"):
+        for file in ("episodes.csv", "metrics.jsonl", "checkpoint.pt.tmp"):
             with Path("run", file).open("a") as log:
                 log.write("12")
     else:
@@ -130,7 +133,7 @@ def test_an_env_that_replay_cannot_restore_starts_afresh(script, capsys):
         script.train(small(script), env_fn, on_iteration=stop_at(1))
     before = episodes()
     script.train(script.Args(resume="run"), env_fn)
-    assert "fresh episodes" in capsys.readouterr().out
+    assert "fresh episodes" in capsys.readouterr().out and "not exact" in read_json("run/summary.json")["warnings"][0]
     assert episodes()[: len(before)] == before and read_json("run/summary.json")["global_step"] >= 128
 
 
@@ -212,7 +215,7 @@ def test_a_full_disk_keeps_the_earlier_checkpoint(script, monkeypatch):
     sync = os.fsync
 
     def full(descriptor):
-        if Path("run/checkpoint.tmp").exists():
+        if Path("run/checkpoint.pt.tmp").exists():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         sync(descriptor)
 
@@ -222,7 +225,7 @@ def test_a_full_disk_keeps_the_earlier_checkpoint(script, monkeypatch):
 
     with pytest.raises(ValueError, match="Cannot write to run: No space left"):
         script.train(small(script, checkpoint_every=32), lambda: Count(16, actions_for(script)), on_iteration=fill)
-    assert script.load("run").global_step == 64 and not Path("run/checkpoint.tmp").exists()
+    assert script.load("run").global_step == 64 and not Path("run/checkpoint.pt.tmp").exists()
 
 
 def test_runs_started_in_the_same_second_get_their_own_directories(script, monkeypatch):
@@ -241,7 +244,7 @@ def test_a_run_from_a_named_gpu_resumes_without_one():
     with pytest.raises(SystemExit):
         ppo_discrete.train(small(ppo_discrete), on_iteration=stop_at(1))
     saved = checkpoint()
-    saved["args"]["device"] = "cuda:7"
+    saved["config"]["device"] = "cuda:7"
     torch.save(saved, "run/checkpoint.pt")
     ppo_discrete.main(["--resume", "run"])
     assert ppo_discrete.load("run").global_step == 128

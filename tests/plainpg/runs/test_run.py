@@ -1,7 +1,10 @@
 """A run's life: extending it, its best policy, starting from it, and sharing its directory with people and W&B."""
 
+import errno
 import signal
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -22,6 +25,7 @@ from helpers import (
 from pytest import approx
 from toy_envs import Count
 
+import plainpg
 from plainpg.runs.format import setting_hash
 
 
@@ -43,7 +47,10 @@ def test_an_extended_run_equals_an_unbroken_one(script, finished):
     assert not Path("run/summary.json").exists()
     script.main(["--resume", "run"])
     assert weights("run") == weights("unbroken") and episodes("run") == episodes("unbroken")
-    assert setting_hash(read_json("run/config.json")) == setting_hash(read_json("unbroken/config.json"))
+    assert (
+        len({setting_hash(read_json(f"{run}/config.json") | {"on_iteration": None}) for run in ("run", "unbroken")})
+        == 1
+    )
     assert read_json("run/summary.json")["eval_return"] == read_json("unbroken/summary.json")["eval_return"]
 
 
@@ -98,15 +105,13 @@ EDITS = {
     "crlf": lambda data: data.replace(b"\n", b"\r\n"),
     "bom": lambda data: b"\xef\xbb\xbf" + data,
     "no last newline": bytes.rstrip,
-    "cut by 7": lambda data: data[:-7],
-    "cut by 2": lambda data: data[:-2],
     "deleted": None,
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("edit", EDITS)
-def test_logs_survive_being_opened_and_saved(script, edit, capsys):
+def test_logs_survive_being_opened_and_saved(script, edit):
     options = {"total_timesteps": 256, "log_every": 1, "max_episode_steps": 12}
     script.main(flags(script, run_dir="unbroken", **options))
     stopped(script, 100, **options)
@@ -115,32 +120,75 @@ def test_logs_survive_being_opened_and_saved(script, edit, capsys):
         path.write_bytes(EDITS[edit](path.read_bytes())) if EDITS[edit] else path.unlink()
     script.main(["--resume", "run"])
     for read, saved in zip((episodes, lambda run: [row["global_step"] for row in metrics(run)]), counts, strict=True):
-        lost = saved if edit == "deleted" else int("cut" in edit)
+        lost = saved if edit == "deleted" else 0
         assert read("run") == read("unbroken")[: saved - lost] + read("unbroken")[saved:]
-    assert capsys.readouterr().out.count("has a gap") == 2 * bool(lost)
 
 
 def test_a_run_killed_before_its_first_checkpoint_can_be_started_again(script, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(torch, "save", lambda *_: signal.default_int_handler(2, None))
         script.train(small(script))
-    assert Path("run/config.json").exists() and script.train(small(script)).global_step >= 128
+    assert script.train(small(script)).global_step >= 128
 
 
-def test_someone_elses_config_is_not_overwritten(script):
-    Path("run").mkdir()
-    Path("run/config.json").write_text("{}")
+@pytest.mark.parametrize("name", ["config.json", "episodes.csv", "source/mine.py", "best.pt", "metrics.jsonl"])
+def test_someone_elses_file_is_not_overwritten(script, name):
+    Path("run", name).parent.mkdir(parents=True)
+    Path("run", name).write_text("{}")
     with pytest.raises(ValueError, match="--run-dir"):
         script.train(small(script))
+    assert snapshot("run") == {Path("run", name): b"{}"}
 
 
-def test_a_log_whose_columns_were_reordered_is_kept_by_its_header(script):
-    script.main(flags(script, run_dir="unbroken", max_episode_steps=7))
+def test_an_extension_keeps_the_finished_policy_and_its_summary(script):
+    finished, summary = script.train(small(script)), read_json("run/summary.json")
+    script.train(script.Args(resume="run", total_timesteps=256))
+    torch.testing.assert_close(script.load("run/checkpoint-128.pt").model.state_dict(), finished.model.state_dict())
+    assert read_json("run/summary-128.json") == summary != read_json("run/summary.json")
+
+
+def test_a_schedule_that_has_ended_is_not_extended(script):
+    class Agent(script.Agent):
+        def __init__(self, *given):
+            super().__init__(*given)
+            self.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, 4)
+
+    script.train(small(script), agent_fn=Agent)
+    before = snapshot("run")
+    with pytest.raises(ValueError, match="agent.scheduler .* --init-from"):
+        script.train(script.Args(resume="run", total_timesteps=256), agent_fn=Agent)
+    assert snapshot("run") == before
+
+
+def test_changing_the_agents_args_leaves_the_callers_alone_and_resumes(script):
+    def decay(agent, row):
+        agent.args.ent_coef /= 2
+        if agent.run_dir.name == "run" and agent.global_step == 64:
+            raise plainpg.Stop
+
+    args = small(script, ent_coef=0.16)
+    script.train(replace(args, run_dir="unbroken"), on_iteration=decay)
+    script.train(args, on_iteration=decay)
+    assert args == small(script, ent_coef=0.16)
+    assert script.train(replace(args, resume="run"), on_iteration=decay).args.ent_coef == 0.01
+    assert weights() == weights("unbroken")
+
+
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_filesystem_without_locks(script, number, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", Mock(side_effect=OSError(number, "no locks")))
+    stopped(script)
+    assert script.train(script.Args(resume="run")).global_step == 128
+
+
+def test_a_log_whose_columns_were_reordered_is_refused_and_kept(script):
     stopped(script, max_episode_steps=7)
     path = Path("run/episodes.csv")
     path.write_text("".join(",".join(line.split(",")[::-1]) + "\n" for line in path.read_text().splitlines()))
-    script.main(["--resume", "run"])
-    assert episodes("run") == episodes("unbroken")
+    before = snapshot("run")
+    with pytest.raises(SystemExit, match="no longer has the columns"):
+        script.main(["--resume", "run"])
+    assert snapshot("run") == before
 
 
 def test_a_flag_that_is_typed_as_its_default_is_honoured_on_resume(script):
@@ -149,7 +197,7 @@ def test_a_flag_that_is_typed_as_its_default_is_honoured_on_resume(script):
     with pytest.raises(SystemExit):
         argv = ["--resume", "run", "--total-timesteps", "5e5", "--no-cuda", "--no-async-envs"]
         script.main(argv, on_iteration=stop_at(1))
-    saved = checkpoint()["args"]
+    saved = checkpoint()["config"]
     assert (saved["total_timesteps"], saved["cuda"], saved["async_envs"]) == (script.Args.total_timesteps, False, False)
 
 

@@ -13,6 +13,7 @@ from helpers import (
     python,
     read_json,
     settings,
+    stop_at,
     wandb_records,
 )
 
@@ -40,7 +41,7 @@ def test_sigterm_to_wandbs_process_too_still_saves():
 
 
 @pytest.mark.slow
-def test_a_clean_stop_and_wandbs_own_variables():
+def test_sigterm_marks_a_preemption_and_wandbs_own_variables():
     """A sweep agent gives the run's id in the environment, and is gone when the run resumes."""
     code = "import helpers, ppo_discrete as ppo; ppo.main(on_iteration=helpers.stop_at(1))"
     env = {"WANDB_PROJECT": "mine", "WANDB_RUN_GROUP": "ours", "WANDB_TAGS": "a,b", "WANDB_RUN_ID": "fromagent"}
@@ -49,7 +50,7 @@ def test_a_clean_stop_and_wandbs_own_variables():
     assert "WANDB_PROJECT" not in os.environ
     python("-m", "ppo_discrete", "--resume", "run")
     first, second = offline_runs()
-    assert not first["exit"][0].get("exit_code") and first["run"][0]["tags"] == ["a", "b"]
+    assert "preempting" in first and "preempting" not in second and first["run"][0]["tags"] == ["a", "b"]
     places = [[x["run"][0][key] for key in ("run_id", "project", "run_group")] for x in (first, second)]
     assert places == [["fromagent", "mine", "ours"]] * 2
 
@@ -62,7 +63,7 @@ def test_wandb_gets_the_whole_run(script):
     assert read_json("run/config.json").items() <= records["run"][0]["config"]["update"].items()
     assert {"glob_name": "*", "step_metric": "global_step"}.items() <= records["metric"][0].items()
     own, package = ([file["path"] for file in x["manifest"]["contents"]] for x in records["artifact"])
-    assert own == [f"{script.__name__}.py"] and "runs/run.py" in package
+    assert own == [f"{script.__name__}.py"] and "runs/extras.py" in package
     history = [record["item"] for record in records["history"]]
     rows = [{name: x for name, x in row.items() if name[0] != "_"} for row in history if "charts/SPS" in row]
     assert rows == metrics() and len(history) == len(rows) + 2
@@ -90,6 +91,49 @@ def test_wandb_groups_seeds_and_resumes_the_same_run():
 
 def test_a_failure_to_take_the_code_does_not_stop_the_run(script, monkeypatch, capsys):
     run = Mock(id="a", project="b", entity=None, group="c", **{"log_code.side_effect": OSError("no room")})
-    monkeypatch.setitem(sys.modules, "wandb", Mock(**{"init.return_value": run}))
+    monkeypatch.setitem(sys.modules, "wandb", Mock(run=None, **{"init.return_value": run}))
     script.main(flags(script, track=True))
     assert capsys.readouterr().out.count("W&B has failed (no room)") == 1 and Path("run/summary.json").exists()
+
+
+@pytest.fixture
+def wandb(monkeypatch):
+    run = Mock(id="a", project="b", entity=None, group="c")
+    monkeypatch.setitem(sys.modules, "wandb", module := Mock(run=None, **{"init.return_value": run}))
+    return module
+
+
+def test_code_stays_here_if_wandb_is_told_so(script, wandb, monkeypatch):
+    monkeypatch.setenv("WANDB_DISABLE_CODE", "true")
+    script.main(flags(script, track=True))
+    assert wandb.init.return_value.log.called and not wandb.init.return_value.log_code.called
+
+
+@pytest.mark.parametrize("argv", [[], ["--no-track"]])
+def test_a_resume_goes_on_without_wandb(script, wandb, argv):
+    with pytest.raises(SystemExit):
+        script.main(flags(script, track=True), on_iteration=stop_at(1))
+    wandb.init.side_effect = RuntimeError("run a was deleted")
+    script.main(["--resume", "run", *argv])
+    assert read_json("run/summary.json")["global_step"] == 128 and wandb.init.call_count == 2 - len(argv)
+
+
+@pytest.mark.slow
+def test_the_users_own_run_gets_our_config_and_stays_open_and_ours_has_a_time_limit():
+    code = f"""if True:
+        import wandb, ppo_discrete as ppo
+        mine = wandb.init(config={{"theirs": 1}})
+        ppo.main({flags(ppo_discrete, track=True)})
+        assert wandb.run is mine and mine.config["theirs"] == 1 and mine.config["num_steps"] == 16
+        mine.log({{"later": 1}})
+        mine.finish()
+        limits = []
+        ppo.main({flags(ppo_discrete, track=True, run_dir="other")}, on_iteration=lambda *_: limits.append(wandb.run.settings.finish_timeout))
+        assert 0 < limits[0] < 1000 and wandb.run is None"""
+    assert python("-c", code).returncode == 0
+
+
+@pytest.mark.slow
+def test_nothing_of_a_disabled_run_is_kept():
+    python("-m", "ppo_discrete", *flags(ppo_discrete, track=True), env={"WANDB_MODE": "disabled"})
+    assert checkpoint()["extras"]["tracking"]["place"] == {} and "dummy" not in str(checkpoint()["config"])

@@ -1,0 +1,27 @@
+"""Puts a comparison's files in its folder, and touches none there that an earlier comparison did not write."""
+
+import json
+from pathlib import Path
+
+from plainpg.runs.format import digest
+
+LEDGER = ".compare.json"  # the hash of each file, as it was written
+
+
+def deliver(drafts: Path, out: Path, inputs: list[Path]) -> None:
+    files = {path.name: path.read_bytes() for path in drafts.iterdir()}
+    written = json.loads((out / LEDGER).read_text()) if (out / LEDGER).exists() else {}
+    read = {path.resolve() for path in inputs}
+    present = [path for path in (out.iterdir() if out.exists() else ()) if path.name in files or path.name in written]
+    ours = [
+        x for x in present if x.is_file() and x.resolve() not in read and digest(x.read_bytes()) == written.get(x.name)
+    ]
+    if theirs := [name for name in sorted(files) if (out / name).exists() and out / name not in ours]:
+        names = ", ".join(theirs)
+        raise ValueError(f"{out} holds {names}, which compare did not write or which you changed. Give another --out.")
+    out.mkdir(parents=True, exist_ok=True)
+    for path in ours:
+        path.unlink()
+    (out / LEDGER).write_text(json.dumps({name: digest(content) for name, content in files.items()}, indent=2))
+    for name, content in files.items():
+        (out / name).write_bytes(content)
