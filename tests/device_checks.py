@@ -5,9 +5,10 @@ DEVICE is `cuda`, or `gpu` for the simulated one. CHECKS is a script's name, `ex
 
 import importlib
 import sys
-from contextlib import chdir, nullcontext, suppress
+from contextlib import ExitStack, chdir, nullcontext, suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import gymnasium as gym
@@ -16,8 +17,9 @@ import pytest
 import torch
 from example_helpers import tiny
 from gymnasium import spaces
-from helpers import actions_for, episodes, read_json, settings, small, stop_at, weights, without_package
+from helpers import actions_for, episodes, open_envs, read_json, settings, small, stop_at, weights, without_package
 from toy_envs import OBSERVATIONS, Cue, Torchy
+from toy_simulators import Isaac, ManiSkill, Mjlab, VecEnv
 
 DEVICE, WANTED = sys.argv[1:]
 if SIMULATED := DEVICE == "gpu":
@@ -101,17 +103,38 @@ def check_crossing(script):
 
 
 def check_waits(script):
-    """One for each env step, and a few for an update, however many minibatches it has."""
+    """One upload and one wait for each env step, and a few for an update, however many minibatches it has."""
+    counts = []
     for minibatches in (1, 8):
-        args = on_device(script, num_minibatches=minibatches)
+        args = on_device(script, num_minibatches=minibatches, target_kl=None)
         agent = script.Agent(spaces.Box(-9, 9, (1,)), actions_for(script), args)
-        backend.waits = 0
+        backend.waits, backend.sent = 0, []
         for t in range(8):
             agent.act([[t], [t]])
             agent.observe([1, 0], [[t + 1]] * 2, [t == 7] * 2, [False] * 2)
-        assert backend.waits == 8
+        assert backend.waits == len(backend.sent) == 8
         agent.update()
-        assert 8 < backend.waits <= 8 + 9
+        counts.append(backend.waits)
+    assert 8 < counts[0] == counts[1] < 8 + 40, counts
+
+
+def check_collecting_from_a_simulator_never_waits(script):
+    """But for REINFORCE, which must know when all episodes have ended."""
+    simulators = [partial(x, 4, DEVICE) for x in (Isaac, ManiSkill, Mjlab, VecEnv) if script.__name__ != "ppo_discrete"]
+    for env_fn in [*simulators, partial(Torchy, 4, actions_for(script), device=DEVICE)]:
+        with ExitStack() as cleanup:
+            agent = SimpleNamespace(
+                args=on_device(script, max_episode_steps=None, total_timesteps=640), device=torch.device(DEVICE)
+            )
+            envs = open_envs(script, agent, env_fn, cleanup)
+            agent = script.Agent(envs.observation_space, envs.action_space, agent.args)
+            backend.waits, backend.sent = 0, []
+            script.collect(agent, envs)
+            assert backend.waits == len(backend.sent) == 0 or script.__name__ == "pg_reinforce", (
+                backend.waits,
+                backend.sent,
+            )
+            assert {x.device.type for step in agent.rollout for x in vars(step).values()} == {DEVICE} and envs.ended
 
 
 def check_copies(script):
@@ -141,11 +164,19 @@ def check_the_device_is_kept(script):
 
 
 def check_examples():
-    for name in ("ppo_recurrent", "ppo_rnd", "ppo_lagrangian", "ppo_mixed_actions", "ppo_privileged", "ppo_warm_start"):
+    for name in (
+        "ppo_recurrent",
+        "ppo_rnd",
+        "ppo_lagrangian",
+        "ppo_mixed_actions",
+        "ppo_privileged",
+        "ppo_warm_start",
+        "ppo_level_replay",
+    ):
         with in_new_folder(name):
             example = importlib.import_module(f"examples.{name}")
             make = partial(lambda example, **x: example.Args(**tiny(example, device=DEVICE, **x)), example)
-            check_resume(example.ppo, make=make, agent_fn=example.Agent)
+            check_resume(example.ppo, make=make, agent_fn=example.Agent, env_fn=getattr(example, "env_fn", None))
 
 
 def check_planted():
@@ -163,12 +194,18 @@ def check_planted():
         return {name: x for name, x in step(self, batch).items() if x.item() is not None}
 
     planted = [
-        (script.Agent, "tensor", lambda self, x: torch.from_numpy(x), check_waits),
-        (torch.Tensor, "cpu", lambda self: self, check_waits),
+        (script.Agent, "tensor", lambda self, x: torch.as_tensor(x), check_waits),
+        (script, "in_kind", lambda actions, obs: actions.numpy(), check_waits),
+        (
+            script.Agent,
+            "store",
+            lambda self, step, infos: step.done.any().item(),
+            check_collecting_from_a_simulator_never_waits,
+        ),
         (script.Normaliser, "__init__", with_a_std_that_stays_behind, check_waits),
         (script.Agent, "gradient_step", with_a_wait, check_waits),
         (backend, "set_rng_state", lambda *_: None, partial(check_resume, changes={"total_timesteps": 128})),
-        (script.Batch, "_sent", property(lambda self: {}, lambda self, x: None), check_copies),
+        (script.Agent, "values", lambda self, batch: self.model.value(self.tensor(batch.obs.cpu())), check_copies),
     ]
     for i, (owner, name, wrong, check) in enumerate(planted):
         caught = pytest.raises((AssertionError, RuntimeError, TypeError))
@@ -176,7 +213,9 @@ def check_planted():
             check(script)
 
 
-CHECKS = [check_waits, check_copies] if SIMULATED else []  # only that device counts them
+CHECKS = (
+    [check_waits, check_copies, check_collecting_from_a_simulator_never_waits] if SIMULATED else []
+)  # only that device counts them
 CHECKS += [check_an_update_matches_the_cpus, check_spaces, check_resume, check_a_cnn_resumes, check_crossing]
 CHECKS += [check_a_copy_alone_learns_the_same, check_load_leaves_the_stream_alone, check_the_device_is_kept]
 

@@ -14,10 +14,11 @@ def tiny(example, **changes):
             "actor_keys": ("sensors",),
         },
         "warm_start": {"demos": "demos.npz", "clone_steps": 5, "warmup_updates": 1},
+        "level_replay": {"num_levels": 5},
         "multi_agent": {"env_id": "toy_game"},
     }.get(name, {})
     if name == "warm_start" and "demos" not in changes:
-        np.savez("demos.npz", observations=np.eye(4), actions=[0, 1, 1, 0])
+        np.savez("demos.npz", observations=np.eye(4) / 10, actions=[0, 1, 1, 0])
     sizes = {"total_timesteps": 96, "num_envs": 2, "num_steps": 16, "update_epochs": 2, "num_minibatches": 2}
     return {"env_id": "CartPole-v1", "eval_episodes": 2, "run_dir": "run"} | sizes | own | changes
 

@@ -52,6 +52,9 @@ class OnDevice(torch.Tensor):
     def __reduce_ex__(self, protocol):  # as a real one, it comes back on the CPU under map_location
         return self.inner.__reduce_ex__(protocol)
 
+    def tolist(self):
+        return self.cpu().tolist()
+
     def numpy(self, force=False):
         if not force:
             raise TypeError("can't convert a gpu tensor to numpy")
@@ -76,7 +79,8 @@ def dispatch(func, args, kwargs):
     if not to_host:  # indices on the host are copied too
         tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
         backend.sent += [x.nbytes for x in tensors if not isinstance(x, OnDevice) and x.ndim]
-    backend.waits += to_host or func.overloadpacket in READS
+    is_masked = func.overloadpacket is aten.index and any(getattr(x, "dtype", None) == torch.bool for x in args[1])
+    backend.waits += to_host or is_masked or func.overloadpacket in READS
 
     def unwrap(x):
         return x.inner if isinstance(x, OnDevice) else torch.device("cpu") if isinstance(x, torch.device) else x

@@ -113,20 +113,7 @@ class Worker:
         self.rows = rows
         self.unread: Infos | None = None  # whose share is still in the pipe
 
-    class Pickler(cloudpickle.Pickler):
-    def reducer_override(self, x: object) -> object:
-        if isinstance(x, ModuleType) and type(x) is not ModuleType:  # as torch.backends.cudnn is
-            return importlib.import_module, (x.__name__,)
-        return super().reducer_override(x)
-
-
-def dumps(x: object) -> bytes:
-    """Functions and classes too, such as a lambda, or what a notebook has defined."""
-    Pickler(file := io.BytesIO()).dump(x)
-    return file.getvalue()
-
-
-def send(self, message: object) -> None:
+    def send(self, message: object) -> None:
         self.read_infos()
         try:
             send(cast(IO[bytes], self.process.stdin), message)

@@ -28,7 +28,9 @@ def test_atari_learns_from_clipped_lives_and_logs_whole_games(capsys):
     ppo_discrete.main(argv, atari.Args, env_fn=partial(atari.make_env, argv[1], 1, False), agent_fn=Agent)
     _, total, length = episodes()[0]
     game = ppo_discrete.stack(stored[:length])
-    assert set(game.reward.flat) == {0, 1} and total >= 5 * game.reward.sum() and game.terminated.sum() == 3
+    assert (
+        set(game.reward.flatten().tolist()) == {0, 1} and total >= 5 * game.reward.sum() and game.terminated.sum() == 3
+    )
 
     atari.main("--sticky-actions --bfloat16 --num-steps 2 --total-timesteps 16 --eval-episodes 1 --run-dir b".split())
     atari.main(["--resume", "b", "--total-timesteps", "32"])

@@ -8,8 +8,9 @@ import pytest
 import torch
 from example_helpers import train
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
-from helpers import actions_for, python, small
-from toy_envs import OBSERVATIONS, Cue
+from helpers import python, small
+from pytest import approx
+from toy_envs import Cue
 
 import ppo_continuous
 import ppo_discrete
@@ -44,10 +45,57 @@ def test_an_export_equals_predict_in_a_process_with_only_torch(script):
     assert python("-c", code, env={"PYTHONPATH": ""}).returncode == 0
 
 
+def onnx_outputs(**inputs):
+    export.main(["run", "policy.onnx"])
+    return pytest.importorskip("onnxruntime").InferenceSession("policy.onnx").run(None, inputs)
+
+
+@pytest.mark.slow
+def test_onnx_holds_the_normaliser_and_the_bounds(script):
+    actions = (
+        Box(np.float32([0, 10]), np.float32([1, 20]))
+        if script is not ppo_discrete
+        else MultiDiscrete([3, 4], start=[5, -1])
+    )
+    cues = np.float32([[100, -3], [104, -1]])
+    agent = script.train(
+        small(script, learning_rate=0.1), partial(Cue, Box(-9, 200, (2,)), cues, actions, [[5, 0], [7, 2]])
+    )
+    obs = np.random.default_rng(0).normal(cues.mean(0), 4, (9, 2)).astype(np.float32)
+    (found,) = onnx_outputs(obs=obs)
+    assert found == approx(agent.predict_batch(obs), abs=1e-4) and all(map(actions.contains, found))
+    assert len(np.unique(found, axis=0)) > 1
+
+
+@pytest.mark.slow
+def test_onnx_takes_a_mask():
+    agent = ppo_discrete.train(small(ppo_discrete, env_id="Taxi-v4", max_episode_steps=9))
+    masks, obs = np.eye(6, dtype=bool) | np.eye(6, k=1, dtype=bool), np.arange(6) * 70
+    assert onnx_outputs(obs=obs, mask=masks)[0].tolist() == agent.predict_batch(obs, masks=masks).tolist()
+
+
+@pytest.mark.slow
+def test_a_recurrent_policy_in_onnx_remembers_as_the_agent_does():
+    agent = train(ppo_recurrent, env_id="Pendulum-v1", max_episode_steps=9, learning_rate=0.02)
+    export.main(["run", "policy.onnx"])
+    session = pytest.importorskip("onnxruntime").InferenceSession("policy.onnx")
+    memory, obs, seen = np.zeros((3, 128), np.float32), np.eye(3, dtype=np.float32), []
+    for t in range(4):
+        actions, memory = session.run(None, {"obs": obs, "memory": memory})
+        assert actions == approx(agent.predict_batch(obs, first=t == 0), abs=1e-5)
+        seen.append(actions)
+    assert abs(seen[0] - seen[-1]).max() > 1e-3  # the observations were the same throughout
+
+
 def test_what_cannot_be_exported_is_refused():
-    ppo_discrete.train(small(ppo_discrete), partial(Cue, *OBSERVATIONS["tuple"], actions_for(ppo_discrete), [0, 1]))
-    train(ppo_recurrent, run_dir="recurrent")
-    for run, message in (("run", "Box observations"), ("recurrent", "agent_fn"), ("absent", "missing")):
+    class Agent(ppo_discrete.Agent):
+        def policy(self, step, training):
+            return ppo_discrete.Categorical(-super().policy(step, training).logits)
+
+    agent = ppo_discrete.train(small(ppo_discrete), agent_fn=Agent)
+    for run, message in (("run", "agent_fn"), ("absent", "missing")):
         with pytest.raises(SystemExit, match=message):
             export.main([run, "out.pt2"])
+    with pytest.raises(ValueError, match="own `policy`"):
+        export.export(agent, "out.pt2")
     assert not Path("out.pt2").exists()

@@ -40,11 +40,11 @@ def test_the_costs_advantage_by_hand():
     agent.cost_critic.forward, agent.model.critic.forward, agent.multiplier = (lambda x: x), torch.zeros_like, 3
     # Two steps of two envs. Each observation is its own cost value. The first env is cut, and the second terminates.
     steps = ppo_continuous.Batch(
-        obs=np.float32([[[2], [2]], [[4], [4]]]), next_obs=np.float32([[[4], [4]], [[8], [8]]])
+        obs=torch.tensor([[[2.0], [2]], [[4], [4]]]), next_obs=torch.tensor([[[4.0], [4]], [[8], [8]]])
     )
-    steps.done, steps.terminated = np.array([[0, 0], [1, 1]], bool), np.array([[0, 0], [0, 1]], bool)
-    steps.reward, steps.cost, steps.live = np.full((2, 2), 8.0), np.ones((2, 2)), np.ones((2, 2), bool)
-    agent.estimate(steps, np.zeros((2, 2)))
+    steps.done, steps.terminated = torch.tensor([[[0, 0], [1, 1]], [[0, 0], [0, 1]]]).bool()
+    steps.reward, steps.cost, steps.live = torch.full((2, 2), 8.0), torch.ones(2, 2), torch.ones(2, 2).bool()
+    agent.estimate(steps, torch.zeros(2, 2))
     assert steps.cost_target.tolist() == [[1 + 0.5 * 5, 1 + 0.5 * 1], [1 + 0.5 * 8, 1]]
     assert steps.advantage.tolist() == [[(12 - 3 * 1.5) / 4, (12 + 3 * 0.5) / 4], [(8 - 3 * 1) / 4, (8 + 3 * 3) / 4]]
 
@@ -62,9 +62,9 @@ def test_costs_are_scaled_by_their_own_discounted_sums():
     agent = ppo_lagrangian.Agent(
         Priced.observation_space, Priced.action_space, ppo_lagrangian.Args(gamma=0.5, norm_reward=False)
     )
-    never = np.zeros((2, 1), bool)
+    never = torch.zeros(2, 1).bool()
     steps = ppo_continuous.Batch(
-        cost=np.array([[6.0], [2]]), reward=np.ones((2, 1)), terminated=never, done=never, live=~never
+        cost=torch.tensor([[6.0], [2]]), reward=torch.ones(2, 1), terminated=never, done=never, live=~never
     )
     assert agent.rewards(steps).tolist() == [[1], [1]]
-    assert steps.cost[:, 0] == approx(np.array([6, 2]) / np.sqrt((7**2 + 2**2) / 2))
+    assert steps.cost[:, 0].numpy() == approx(np.array([6, 2]) / np.sqrt((7**2 + 2**2) / 2))

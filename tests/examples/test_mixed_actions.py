@@ -48,7 +48,7 @@ def test_the_log_probability_and_the_entropy_are_torchs():
     log_prob = gear.log_prob(action[:, 0]) + pedals.log_prob(action[:, 1:3]).sum(1) + switch.log_prob(action[:, 3])
     torch.testing.assert_close(policy.log_prob(action), log_prob)
     torch.testing.assert_close(policy.entropy(), gear.entropy() + pedals.entropy().sum(1) + switch.entropy())
-    (first,) = head.to_env(np.float32([[2, -0.2, 7, 1]]))
+    (first,) = head.to_env(torch.tensor([[2, -0.2, 7, 1]])).numpy(force=True)
     assert (first["gear"], first["pedals"][0].tolist(), first["pedals"][1]) == (1, [14, 20], 1)
 
 

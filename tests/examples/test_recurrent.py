@@ -8,8 +8,7 @@ import pytest
 import torch
 from example_helpers import train
 from gymnasium.spaces import Box, Discrete
-from helpers import read_json
-from pytest import approx
+from helpers import read_json, scores
 from toy_envs import Count
 
 from examples import ppo_recurrent
@@ -52,14 +51,16 @@ def test_recurrent_sequences_replay_what_acted_and_bootstrap_from_the_ended_epis
             super().estimate(steps, value)
             with torch.no_grad():  # the whole of an episode of Count(7), from an empty memory
                 outputs, _ = self.model.unroll(torch.arange(8.0).reshape(8, 1, 1), torch.zeros(1, 128))
-                values = self.model.critic(outputs).flatten().numpy()
-            t = steps.obs[steps.live][:, 0].astype(int)
-            assert steps.target[steps.live] == approx(1 + 0.5 * values[t + 1], abs=1e-5) and 6 in t
-            assert value[steps.live] == approx(values[t], abs=1e-5)
+                values = self.model.critic(outputs).flatten()
+            t = steps.obs[steps.live][:, 0].long()
+            assert steps.target[steps.live].allclose(1 + 0.5 * values[t + 1], atol=1e-5) and 6 in t
+            assert value[steps.live].allclose(values[t], atol=1e-5)
 
         def loss(self, batch):
             loss, parts = super().loss(batch)
-            checked.append((parts["losses/approx_kl"].item(), parts["losses/old_approx_kl"].item(), batch.live.sum()))
+            checked.append(
+                (parts["losses/approx_kl"].item(), parts["losses/old_approx_kl"].item(), int(batch.live.sum()))
+            )
             return loss, parts
 
     one = partial(Count, 7, Discrete(2), ending="truncated")
@@ -68,3 +69,8 @@ def test_recurrent_sequences_replay_what_acted_and_bootstrap_from_the_ended_epis
     agent = train(ppo_recurrent, env_fn, Agent, **fixed, sequence_length=3, update_epochs=1, eval_every=1)
     kls, old_kls, sizes = np.array(checked).T
     assert abs(np.append(kls, old_kls)).max() < 1e-6 and sizes.sum() == agent.global_step
+
+
+def test_the_recurrent_agent_takes_only_legal_actions():
+    train(ppo_recurrent, env_id="Taxi-v4", max_episode_steps=9)
+    assert scores() == ({(-9, 9)}, -9)  # an illegal pick-up or drop-off costs 10

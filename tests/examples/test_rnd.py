@@ -51,9 +51,9 @@ def test_the_bonus_is_for_the_observation_that_a_step_leads_to():
     agent = ppo_rnd.Agent(Box(-9, 9, (1,)), Discrete(2), ppo_rnd.Args(bonus_coef=2, norm_reward=False))
     agent.predictor.forward, agent.target.forward = (lambda x: x), torch.zeros_like
     # The successors have mean 0 and variance 2, so the errors are 0.5, 0.5 and 2, whose root mean square is 1.5 ** 0.5.
-    steps = ppo_rnd.ppo.Batch(obs=np.float32([[[2], [0], [0]]]), next_obs=np.float32([[[1], [1], [-2]]]))
-    steps.reward, steps.live = np.array([[10.0, 0, 0]]), np.ones((1, 3), bool)
-    assert agent.rewards(steps)[0] == approx([10, 0, 0] + 2 * np.array([0.5, 0.5, 2]) / 1.5**0.5)
+    steps = ppo_rnd.ppo.Batch(obs=torch.tensor([[[2.0], [0], [0]]]), next_obs=torch.tensor([[[1.0], [1], [-2]]]))
+    steps.reward, steps.live = torch.tensor([[10.0, 0, 0]]), torch.ones(1, 3).bool()
+    assert agent.rewards(steps)[0].numpy() == approx([10, 0, 0] + 2 * np.array([0.5, 0.5, 2]) / 1.5**0.5)
 
 
 def test_the_predictor_learns_and_the_target_does_not():

@@ -41,3 +41,18 @@ def test_it_prunes_survives_a_kill_and_scores_its_winner_on_fresh_seeds(monkeypa
     assert (winner["params"] | {"gamma": 0.9}).items() <= read_json(finals[0] / "config.json").items()
     with pytest.raises(ValueError, match="other flags"):
         search.main([*ARGV, "--vf-coef", "1"])
+
+
+@pytest.mark.slow
+def test_a_trial_that_ends_in_a_nan_is_marked_as_failed_and_the_search_goes_on(monkeypatch):
+    loss = ppo_discrete.Agent.loss
+
+    def spoilt(agent, batch):
+        total, parts = loss(agent, batch)
+        return total * float("nan" if agent.run_dir.name == "trial-1" else 1), parts
+
+    monkeypatch.setattr(ppo_discrete.Agent, "loss", spoilt)
+    search.main([*flags(ppo_discrete), "--trials", "3", "--final-seeds", "1"])
+    search.main(["--resume", "run"])
+    trials = optuna.load_study(study_name="ppo", storage="sqlite:///run/study.db").trials
+    assert [trial.state.name for trial in trials] == ["COMPLETE", "FAIL", "COMPLETE"]

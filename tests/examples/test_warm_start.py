@@ -71,7 +71,8 @@ def test_with_the_usual_rate_the_return_does_not_dip():
         ({"observations": np.eye(3), "actions": [0] * 3}, r"`observations` .* shape \(3, 3\), but needs \(3, 4\)"),
         ({"observations": np.eye(4), "actions": [0] * 3}, "`actions` .* shape"),
         ({"observations": np.eye(4) * np.nan, "actions": [0] * 4}, "`observations` .* NaN"),
-        ({"observations": np.eye(4), "actions": [0, 1, 2, 0.5]}, r"`actions` .* Discrete\(2\)"),
+        ({"observations": np.eye(4) / 10, "actions": [0, 1, 2, 0.5]}, r"`actions` .* Discrete\(2\)"),
+        ({"observations": np.eye(4) * 1e3, "actions": [0] * 4}, "far outside"),
         (None, "not an .npz file"),
     ],
 )
@@ -80,3 +81,14 @@ def test_a_bad_file_is_refused_by_name_before_anything_is_written(arrays, messag
     with pytest.raises(ppo_warm_start.ppo.UserError, match=message):
         train(ppo_warm_start, demos="bad.npz")
     assert not Path("run").exists()
+
+
+def test_starting_from_a_warm_started_run_does_not_clone_again():
+    first = warm("box", warmup_updates=0, learning_rate=0.03)
+    then = warm("box", init_from="run", run_dir="then", learning_rate=0)
+    assert [then.predict(cue) for cue in CUES] == [first.predict(cue) for cue in CUES]
+
+
+def test_an_array_that_is_not_needed_may_be_of_any_kind():
+    np.savez("more.npz", observations=np.eye(4) / 10, actions=[0, 1, 1, 0], infos=np.array([{}] * 4))
+    assert train(ppo_warm_start, demos="more.npz").has_cloned

@@ -1,0 +1,62 @@
+"""PPO for robot simulators."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict
+from helpers import metrics, read_json, scores
+from pytest import approx
+from toy_simulators import LIMIT
+
+from examples import export, ppo_robot
+
+SIZES = "--num-envs 8 --num-steps 8 --actor-layers 16 --critic-layers 16 --eval-episodes 8 --run-dir run".split()
+
+
+def main(*argv):
+    ppo_robot.ppo.main([*SIZES, *argv], ppo_robot.Args, env_fn=ppo_robot.env_fn, agent_fn=ppo_robot.Agent)
+    return ppo_robot.ppo.load("run", agent_fn=ppo_robot.Agent)
+
+
+@pytest.mark.parametrize("simulator", ["Mjlab", "Isaac", "VecEnv"])
+def test_the_actor_and_the_critic_each_see_their_own_group(simulator):
+    agent = main("--env-id", f"toy_simulators:{simulator}", "--total-timesteps", "256")
+    (group,) = agent.args.actor_keys
+
+    def outputs(actor, critic):
+        obs = {group: np.float32([actor]), "critic": np.float32([critic, 77])}
+        return agent.predict(obs).item(), agent.value(obs)
+
+    (action, value), other_actor, other_critic = outputs(1, 1), outputs(3, 1), outputs(1, 3)
+    assert other_actor[0] != action == other_critic[0] and other_actor[1] == value != other_critic[1]
+    assert scores() == ({(LIMIT, LIMIT)}, LIMIT)
+
+
+@pytest.mark.slow
+def test_its_export_takes_the_actors_group_alone():
+    agent = main("--env-id", "toy_simulators:Mjlab", "--total-timesteps", "256")
+    export.main(["run", "policy.onnx"])
+    session = pytest.importorskip("onnxruntime").InferenceSession("policy.onnx")
+    assert session.run(None, {"obs.actor": np.float32([[2]])})[0][0] == approx(agent.predict({"actor": [2]}), abs=1e-5)
+
+
+@pytest.mark.parametrize(("share", "factor"), [(2.1, 1 / 1.5), (1, 1), (0.4, 1.5), (0, 1)])
+def test_the_rate_adapts_to_the_kl(share, factor):
+    agent = ppo_robot.Agent(Dict(actor=Box(0, 1, (1,))), Box(-1, 1, (1,)), ppo_robot.Args(learning_rate=1e-3))
+    parts = {"losses/approx_kl": torch.tensor(share * agent.args.desired_kl)}
+    agent.loss = lambda batch: (agent.model.head.log_std.sum(), parts)
+    agent.gradient_step(None)
+    assert agent.learning_rate == approx(1e-3 * factor)
+
+
+def test_a_task_of_no_installed_simulator_is_refused():
+    with pytest.raises(SystemExit, match="no task of an installed mjlab or Isaac Lab"):
+        main("--env-id", "Absent-Task")
+
+
+@pytest.mark.slow
+def test_the_real_mjlab():
+    pytest.importorskip("mjlab")
+    main("--env-id", "Mjlab-Cartpole-Balance", "--total-timesteps", "640", "--env-kwargs", '{"episode_length_s": 1}')
+    assert 0 < read_json("run/summary.json")["eval_return"] <= 1 and metrics()[-1]["charts/episodic_length"] == 20
+    assert "Episode_Reward/smooth_reward" in metrics()[-1]
