@@ -118,12 +118,12 @@ def wandb_records(folder):
 
 
 def episodes(run="run"):
-    with open(Path(run, "episodes.csv")) as file:
+    with open(Path(run, "episodes.csv"), encoding="utf-8-sig") as file:
         return [(int(r["global_step"]), float(r["return"]), int(r["length"])) for r in csv.DictReader(file)]
 
 
 def metrics(run="run"):
-    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text("utf-8-sig").splitlines()]
 
 
 def scores(run="run"):

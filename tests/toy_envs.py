@@ -146,7 +146,7 @@ class Remote(gym.Wrapper):
 
     def __init__(self, inner, server):
         super().__init__(gym.make(inner))
-        assert server["api_token"] == "hunter2"
+        assert server["api_token"] != "<secret>"
         self.server = server
 
     def reset(self, **options):

@@ -139,9 +139,8 @@ def test_a_run_resumed_with_another_agent_warns_and_is_kept_apart(script):
 def test_an_edit_to_a_local_module_keeps_runs_apart_and_the_module_is_kept():
     import ppo_discrete
 
-    Path("my_env.py").write_text(
-        "import gymnasium, limits\ngymnasium.register('Mine-v0', gymnasium.spec('CartPole-v1').entry_point, max_episode_steps=limits.STEPS)"
-    )
+    register = "gym.register('Mine-v0', gym.spec('CartPole-v1').entry_point, max_episode_steps=limits.STEPS)"
+    Path("my_env.py").write_text(f"import gymnasium as gym, limits\n{register}")
     for seed, steps in enumerate([5, 5, 77]):
         Path("limits.py").write_text(f"STEPS = {steps}")
         python("-m", "ppo_discrete", *flags(ppo_discrete, env_id="my_env:Mine-v0", seed=seed, run_dir=f"runs/{seed}"))

@@ -76,7 +76,7 @@ def test_wandb_groups_seeds_and_resumes_the_same_run():
         import contextlib, signal, time, ppo_discrete as ppo
         base = {settings(ppo_discrete, track=True)}
         for name, changes in dict(a={{}}, b=dict(seed=2), c=dict(gamma=0.5)).items():
-            stop = lambda *_: name == "a" and signal.raise_signal(signal.SIGTERM)
+            stop = lambda agent, _: agent.run_dir.name == "a" and signal.raise_signal(signal.SIGTERM)
             with contextlib.suppress(SystemExit):
                 ppo.train(ppo.Args(**base | changes | dict(run_dir=name)), on_iteration=stop)
         time.sleep(1)  # W&B names its folders by the second
@@ -128,7 +128,8 @@ def test_the_users_own_run_gets_our_config_and_stays_open_and_ours_has_a_time_li
         mine.log({{"later": 1}})
         mine.finish()
         limits = []
-        ppo.main({flags(ppo_discrete, track=True, run_dir="other")}, on_iteration=lambda *_: limits.append(wandb.run.settings.finish_timeout))
+        note = lambda *_: limits.append(wandb.run.settings.finish_timeout)
+        ppo.main({flags(ppo_discrete, track=True, run_dir="other")}, on_iteration=note)
         assert 0 < limits[0] < 1000 and wandb.run is None"""
     assert python("-c", code).returncode == 0
 
