@@ -28,10 +28,10 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from hashlib import sha256
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Literal
+from typing import Literal, cast
 
 import gymnasium as gym
 import numpy as np
@@ -51,7 +51,7 @@ except ModuleNotFoundError as missing:
         raise
     plainpg = None  # type: ignore[assignment]
 
-UserError = plainpg.UserError if plainpg else type("UserError", (ValueError,), {})  # a fault that the user can mend
+UserError: type[ValueError] = plainpg.UserError if plainpg else type("UserError", (ValueError,), {})  # for bad input
 ALGORITHM = "pg_a2c"  # marks its checkpoints
 
 # ---- Arguments ----
@@ -140,7 +140,7 @@ def make_env(args: Args, training: bool = True) -> gym.Env | gym.vector.VectorEn
     return gym.make(args.env_id, args.max_episode_steps, **args.env_kwargs)
 
 # ---- The algorithm ----
-Rows = Sequence | np.ndarray | Tensor | dict | bool  # an entry for each env, in a list or a vector env's batch
+Rows = Sequence | np.ndarray | Tensor | dict  # an entry for each env, in a list or a vector env's batch
 Extra = Rows | None
 Metrics = dict[str, float]
 Function = Callable | None
@@ -211,9 +211,7 @@ def compute_loss(policy: "Policy", value: Tensor, batch: Batch, args: Args) -> t
     value_loss = 0.5 * (value - batch.target).square().mean()
 
     entropy = policy.entropy().mean()
-    loss = policy_loss + args.vf_coef * value_loss
-    if args.ent_coef:
-        loss = loss - args.ent_coef * entropy
+    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
 
     return loss, {"losses/policy_loss": policy_loss, "losses/value_loss": value_loss, "losses/entropy": entropy}
 
@@ -221,6 +219,8 @@ class Agent:
     """Call `act` and `observe` in turn, and `update` now and then. Whatever you set on it is saved with it."""
 
     UNSAVED = tuple("observation_space action_space args device encode envs run_dir rollout awaiting latest".split())
+    envs: "Envs"  # those that `train` steps
+    run_dir: Path
 
     def __init__(self, observation_space: Space, action_space: Space, args: Args, model: "ActorCritic | None" = None):
         self.observation_space, self.action_space, self.args = observation_space, action_space, args
@@ -232,7 +232,7 @@ class Agent:
         self.optimizer: torch.optim.Optimizer = torch.optim.Adam(self.groups(), eps=1e-5, fused=True)
         self.global_step, self.uses_masks = 0, False
         self.rollout: list[Batch] = []  # the steps since the last update
-        self.awaiting: Batch | None = None  # what `act` did, until `observe` learns the outcome
+        self.awaiting = Batch()  # what `act` did, until `observe` learns the outcome
         self.latest = SimpleNamespace()  # the `steps` of the last update, and the `episodes` of the last evaluation
         self.starting = torch.zeros(0, dtype=torch.bool)  # which envs' next observation begins an episode
         self.running_return = torch.zeros((), device=self.device)  # of each env's episode so far, discounted
@@ -252,18 +252,18 @@ class Agent:
         step = Batch(obs=self.encode(obs))
         step.first = step.obs.new_ones(len(step.obs), dtype=torch.bool)
         if masks is not None:
-            step.allowed = read_masks(masks, self.model.head.options.to(step.obs.device))
+            step.allowed = read_masks(masks, self.model.head.options.to(step.obs.device))  # type: ignore
         return step
 
     def policy(self, step: Batch, training: bool) -> "Policy":
         return masked(self.model.policy(self.tensor(step.obs)), step)  # only the actor need run
 
     def observe(
-        self, reward: Rows, next_obs: Rows, terminated: Rows, truncated: Rows, live: Rows = True, infos: Extra = None
+        self, reward: Rows, next_obs: Rows, terminated: Rows, truncated: Rows, live: object = True, infos: Extra = None
     ) -> None:
         """Note what the last actions led to. Envs that are not `live` only reset or waited, and teach nothing."""
-        require(self.awaiting, "Call act() before each observe().")
-        step, n, self.awaiting = self.awaiting, len(self.awaiting.obs), None
+        require(vars(self.awaiting), "Call act() before each observe().")
+        step, n, self.awaiting = self.awaiting, len(self.awaiting.obs), Batch()
         require(not self.rollout or n == len(self.starting), f"This agent drives {len(self.starting)} envs, not {n}.")
         step.live = torch.ones_like(step.first) if live is True else as_tensor(live).bool().expand(n)
         self.global_step += n if live is True else int(step.live.sum())
@@ -350,12 +350,12 @@ class Agent:
         require(math.isfinite(sum(metrics.values())), f"NaN or infinite loss or gradient at step {self.global_step}.")
         spread, error = lived.target.var(correction=0).item(), (lived.target - lived.old_value).var(correction=0).item()
         metrics |= {"losses/explained_variance": 1 - error / spread} if spread > 0 else {}
-        if hasattr(self.model.head, "log_std"):
-            metrics["charts/policy_std"] = self.model.head.log_std.exp().mean().item()
+        if isinstance(log_std := getattr(self.model.head, "log_std", None), Tensor):
+            metrics["charts/policy_std"] = log_std.exp().mean().item()
         return metrics | {"charts/learning_rate": self.learning_rate}
 
     @torch.no_grad()
-    def predict_batch(self, obs: Rows, deterministic: bool = True, masks: Extra = None, first: Rows = False) -> Rows:
+    def predict_batch(self, obs: Rows, deterministic: bool = True, masks: Extra = None, first: object = False) -> Rows:
         """The most likely actions, or samples, without learning. `first` marks the starts of episodes."""
         require(masks is not None or not self.uses_masks, "This agent learnt with action masks. Give it the `mask`.")
         step = self.new_step(obs, masks)
@@ -365,7 +365,7 @@ class Agent:
         return in_kind(self.model.head.to_env(policy.mode() if deterministic else policy.sample()), obs)
 
     def predict(self, obs: object, deterministic: bool = True, mask: object = None, first: bool = False) -> np.ndarray:
-        return self.predict_batch([obs], deterministic, None if mask is None else [mask], first)[0]
+        return cast(np.ndarray, self.predict_batch([obs], deterministic, None if mask is None else [mask], first))[0]
 
     def value(self, obs: object) -> float:
         """The discounted return the critic expects, in the env's reward units."""
@@ -406,7 +406,7 @@ class Agent:
             group.update(lr=float(lr), annealed_lr=None)
 
     def state_dict(self) -> dict:
-        return pack({name: x for name, x in vars(self).items() if name not in self.UNSAVED})
+        return {name: pack(x) for name, x in vars(self).items() if name not in self.UNSAVED}
 
     def load_state_dict(self, state: dict) -> None:
         for name, packed in state.items():
@@ -442,7 +442,7 @@ class ActorCritic(nn.Module):
         self.obs_normaliser = Normaliser(encoder.shape, encoder.dtype == torch.double) if encoder.standardised else None
         self.return_normaliser = Normaliser(())
         self.head = head or make_head(action_space, args)
-        cnn = [] if isinstance(encoder, Encoder) else [encoder.cnn(self.obs_normaliser, layer_init)]
+        cnn: list = [] if isinstance(encoder, Encoder) else [encoder.cnn(self.obs_normaliser, layer_init)]
         shared = [cnn[0].num_features if cnn else encoder.shape[0], *args.shared_layers]
         self.trunk, self.num_features = nn.Sequential(*cnn, *mlp(shared, args.activation)), shared[-1]
         self.make_outputs(self.num_features, args)
@@ -546,7 +546,7 @@ class CategoricalHead(nn.Module):
 
     def __init__(self, space: spaces.Discrete) -> None:
         super().__init__()
-        self.start, self.num_inputs, self.options = int(space.start), int(space.n), torch.ones(1, space.n).bool()
+        self.start, self.num_inputs, self.options = int(space.start), int(space.n), torch.ones(1, int(space.n)) > 0
 
     def forward(self, output: Tensor) -> Categorical:
         return Categorical(output.unsqueeze(1))
@@ -675,7 +675,7 @@ class Envs:
         for source in (self.infos, self.obs):
             if isinstance(source[0], dict) and "action_mask" in source[0]:
                 return [entry.get("action_mask", [None]) for entry in source]
-        return self.call("action_masks") if self.envs[0].has_wrapper_attr("action_masks") else None
+        return self.call("action_masks") if self.envs[0].has_wrapper_attr("action_masks") else None  # type: ignore
 
     def step(self, actions: Rows) -> tuple:
         self.global_step += self.num_envs
@@ -696,12 +696,12 @@ class Envs:
         return reward, obs, terminated, truncated, info
 
     def close(self) -> None:
-        self.call("close")
+        self.call("close")  # type: ignore
 
 def new_env(env_fn: Function, args: Args, training: bool) -> gym.Env:
     if plainpg:
-        return plainpg.call_and_wrap(env_fn, make_env, args, training)  # with --env-wrappers
-    return env_fn() if env_fn else make_env(args, training)
+        return cast(gym.Env, plainpg.call_and_wrap(env_fn, make_env, args, training))  # with --env-wrappers
+    return cast(gym.Env, env_fn() if env_fn else make_env(args, training))  # or a batch of them
 
 def make_envs(env_fn: Function, args: Args) -> Envs:
     make = partial(new_env, env_fn, args, training=True)
@@ -751,8 +751,8 @@ class Run:
             return print(f"{self.dir} is already finished. To extend it, give a larger --total-timesteps.")
 
         agent.envs.reset([derive_seed(args.seed, f"env {i} {step or ''}".strip()) for i in range(args.num_envs)], step)
-        self.extras = plainpg.extras(self, saved, cleanup, new_env, evaluate) if plainpg else []
-        if saved and not (plainpg and plainpg.restore_surroundings(self, saved)):
+        self.extras = plainpg.extras(self, saved, cleanup, new_env, evaluate) if plainpg else []  # type: ignore
+        if saved and not (plainpg and plainpg.restore_surroundings(self, saved)):  # type: ignore
             agent.starting = torch.ones(args.num_envs, dtype=torch.bool)
             self.progress.summary["warnings"].append(f"The resume at step {step} is not exact: it has fresh episodes.")
         self.wandb = self.track(name, cleanup) if args.track else None
@@ -804,7 +804,7 @@ class Run:
         at_end = {"eval/return_sampled": False} if self.due(0) else {}  # the most likely action alone can get stuck
         for name, deterministic in (at_end | {"eval/return": args.eval_deterministic}).items():
             with own_streams(seed, self.agent.device), closing(new_env(env_fn, args, training=False)) as env:
-                metrics[name] = np.mean(evaluate(self.agent, env, args.eval_episodes, seed, deterministic))
+                metrics[name] = float(np.mean(evaluate(self.agent, env, args.eval_episodes, seed, deterministic)))
         self.began += time.perf_counter() - began  # off the training clock
         return metrics
 
@@ -825,9 +825,9 @@ class Run:
     def save(self, name: str) -> None:
         saved = {"format_version": 3, "algorithm": ALGORITHM, "config": self.config, "progress": vars(self.progress)}
         saved["spaces"] = self.agent.observation_space, self.agent.action_space
-        saved["extras"] = {extra.name: extra.state_dict() for extra in self.extras}
+        saved |= {"global_step": self.agent.global_step, "extras": {x.name: x.state_dict() for x in self.extras}}
         if self.args.save_model:
-            self.write(name, pack(saved) | {"agent": self.agent.state_dict(), "global_step": self.agent.global_step})
+            self.write(name, cast(dict, pack(saved)) | {"agent": self.agent.state_dict()})
 
     def finish(self) -> None:
         if not (self.dir / "summary.json").exists():
@@ -840,11 +840,11 @@ class Run:
             os.fsync(file.fileno())
         draft.replace(self.dir / name)  # at once, so a kill leaves the earlier file whole
 
-    def track(self, name: str, cleanup: ExitStack) -> object:
+    def track(self, name: str, cleanup: ExitStack) -> "plainpg.Tracker":
         args, setting = self.args, {key: x for key, x in self.config.items() if key not in (*FREE, "seed", "run_id")}
         group = args.wandb_group or f"{args.env_id} {args.exp_name} {sha256(str(setting).encode()).hexdigest()[:8]}"
         place = {"entity": args.wandb_entity, "project": args.wandb_project_name, "id": self.config["run_id"]}
-        start = partial(plainpg.Tracker, self) if plainpg else __import__("wandb").init
+        start = partial(plainpg.Tracker, self) if plainpg else __import__("wandb").init  # type: ignore
         return cleanup.enter_context(start(**place, group=group, name=name, config=self.config, resume="allow"))
 
 def settle_args(given: Args, functions: dict) -> tuple[Args, dict]:
@@ -869,12 +869,12 @@ def make_agent(args: Args, functions: dict, saved: dict, envs: Envs | None = Non
     require(not missing, f"This run was given {missing}. Use its own program, or pass the same again from Python.")
     torch.set_num_threads(int(os.getenv("OMP_NUM_THREADS", 1)))
     torch.backends.cudnn.deterministic = args.torch_deterministic
-    given = (envs.observation_space, envs.action_space) if envs else saved["spaces"]
+    given: tuple[Space, Space] = (envs.observation_space, envs.action_space) if envs else saved["spaces"]
     model = functions["model_fn"](*given, args) if functions["model_fn"] else None
     agent = (functions["agent_fn"] or Agent)(*given, args, model)
-    agent.envs, agent.run_dir = envs, saved.get("dir")
+    agent.envs, agent.run_dir = cast(Envs, envs), saved.get("dir", Path())
     if saved:
-        agent.load_state_dict(plainpg.state_for(agent, saved) if plainpg else saved["agent"])
+        agent.load_state_dict(plainpg.state_for(agent, saved) if plainpg else saved["agent"])  # type: ignore
         if plainpg or all(saved["config"][key] != ours for key, ours in SCRIPT.items()):
             package("Opening another script's run").check_fit(agent, saved, SCRIPT)  # by its outputs on saved inputs
     return agent
@@ -903,7 +903,7 @@ def pack(x: object) -> object:
         return {"<space>": kind, **{name: pack((vars(x) | {"dtype": str(x.dtype)})[name]) for name in SPACES[kind]}}
     if isinstance(x, dict) and not hasattr(x, "__missing__"):
         return {pack(key): pack(value) for key, value in x.items()}
-    if type(x) in (list, tuple):
+    if isinstance(x, list | tuple) and type(x) in (list, tuple):
         return type(x)(map(pack, x))
     if isinstance(x, Tensor) or type(x) in (bool, int, float, str, bytes, type(None)):
         return x.detach().to("cpu", copy=True) if isinstance(x, Tensor) else x
@@ -913,21 +913,21 @@ def unpack(saved: object, current: object = None, device: str | torch.device = "
     """Undo `pack`. A module or a parameter is filled in place, because an optimiser refers to it."""
     match saved:
         case {"<state>": state}:
-            current.load_state_dict(unpack(state))
+            cast(nn.Module, current).load_state_dict(cast(dict, unpack(state)))  # or an optimiser, say
             return current
         case {"<array>": array}:
             return array.numpy().copy()
         case {"<space>": kind, **given}:
-            return getattr(spaces, kind)(**unpack(given) | ({"sort_keys": False} if kind == "Dict" else {}))
+            return getattr(spaces, kind)(**cast(dict, unpack(given)) | ({"sort_keys": False} if kind == "Dict" else {}))
         case {"<other>": _}:
             return plainpg.unpack_other(saved, current, partial(unpack, device=device), Batch) if plainpg else current
-        case Tensor() if getattr(current, "requires_grad", False):
+        case Tensor() if isinstance(current, Tensor) and current.requires_grad:
             current.data.copy_(saved)
             return current
         case dict():
-            return {key: unpack(x, current.get(key) if current else None, device) for key, x in saved.items()}
+            return {key: unpack(x, cast(dict, current or {}).get(key), device) for key, x in saved.items()}
         case list() | tuple():
-            return type(saved)(unpack(x, dict(enumerate(current or ())).get(i), device) for i, x in enumerate(saved))
+            return type(saved)(unpack(*x, device) for x in zip_longest(saved, cast(list, current or [])[: len(saved)]))
     return saved.to(getattr(current, "device", device), copy=True) if isinstance(saved, Tensor) else saved
 
 # ---- Helpers ----
@@ -983,12 +983,12 @@ def own_streams(seed: int, device: torch.device) -> ExitStack:
     return restore
 
 def main(argv: list | None = None, args_type: type = Args, train: Callable = train, **functions: Callable) -> None:
-    words, registry = sys.argv[1:] if argv is None else argv, ConstructorRegistry()  # a count may be 1e5, a dict JSON
+    words, types = sys.argv[1:] if argv is None else argv, ConstructorRegistry()  # a count may be 1e5, a dict JSON
     count = PrimitiveConstructorSpec(1, "INT", lambda x: int(f"{float(x[0]):.17g}"), np.isscalar, lambda x: [str(x)])
     table = PrimitiveConstructorSpec(1, "JSON", lambda x: json.loads(x[0]), lambda x: True, lambda x: [str(x)])
-    registry.primitive_rule(lambda field: {int: count, dict: table}.get(getattr(field.type, "__origin__", field.type)))
+    types.primitive_rule(lambda field: {int: count, dict: table}.get(getattr(field.type, "__origin__", field.type)))
     try:
-        args = tyro.cli(args_type, args=plainpg.respell(words, args_type) if plainpg else words, registry=registry)
+        args: Args = tyro.cli(args_type, args=plainpg.respell(words, args_type) if plainpg else words, registry=types)
         args.typed = [re.sub("^--(no[-_])?|=.*", "", word).replace("-", "_") for word in words if word[:2] == "--"]
         if args.evaluate and plainpg:
             return plainpg.evaluate_saved(args, functions, read_checkpoint, make_agent, new_env, evaluate)

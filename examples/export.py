@@ -24,11 +24,16 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 import ppo_continuous as ppo
+from examples.ppo_recurrent import Model as Recurrent
 from plainpg.envs.images import parts_of
 from plainpg.envs.spaces import assemble, count_options, leaves, map_arrays, pick
 from plainpg.runs.migration import read_and_migrate
 
 SCRIPTS = ("pg_reinforce", "pg_a2c", "ppo_discrete", "ppo_continuous")
+
+
+def options_of(agent: ppo.Agent) -> Tensor:
+    return cast(Tensor, agent.model.head.options)
 
 
 class Program(nn.Module):
@@ -38,7 +43,7 @@ class Program(nn.Module):
         super().__init__()
         self.model, self.encoder, self.seen = agent.model, agent.encode, dict(leaves(seen))
         if agent.uses_masks:  # for each option of each choice, its place in a mask
-            options = agent.model.head.options
+            options = options_of(agent)
             self.places = nn.Buffer((options.flatten().cumsum(0) - 1).reshape(options.shape))
 
     def encode(self, obs: Tensor | dict) -> Tensor:
@@ -60,10 +65,10 @@ class Program(nn.Module):
         if memory is None:
             policy = self.model.policy(self.encode(obs))
         else:
-            outputs, next_memory = self.model.unroll(self.encode(obs)[None], memory)
+            outputs, next_memory = cast(Recurrent, self.model).unroll(self.encode(obs)[None], memory)
             policy = self.model.head(self.model.actor(outputs[0]))
         if mask is not None:
-            policy = policy.only(mask[:, self.places])
+            policy = ppo.masked(policy, ppo.Batch(allowed=mask[:, self.places]))
         actions = self.model.head.to_env(policy.mode()).to(torch.device("cpu"))
         return actions if memory is None else (actions, next_memory)
 
@@ -77,17 +82,15 @@ def export(agent: ppo.Agent, path: str | Path) -> None:
     obs = assemble(space, (torch.tensor(np.array([pick(x, keys) for x in samples])) for keys, _ in leaves(space)))
     inputs: dict = {"obs": obs}
     if agent.uses_masks:
-        inputs["mask"] = torch.ones(len(samples), int(agent.model.head.options.sum()), dtype=torch.bool)
+        inputs["mask"] = torch.ones(len(samples), int(options_of(agent).sum()), dtype=torch.bool)
     if is_recurrent := hasattr(agent.model, "unroll"):
-        inputs["memory"] = torch.zeros(len(samples), 2 * agent.model.size)
+        inputs["memory"] = torch.zeros(len(samples), 2 * cast(Recurrent, agent.model).size)
 
     program = Program(agent, space).eval().requires_grad_(False)
     given = program(**inputs)[0] if is_recurrent else program(**inputs)
-    expected, action_keys = (
-        agent.predict_batch(samples, True, inputs.get("mask"), True),
-        dict(leaves(agent.action_space)),
-    )
-    is_same = all(np.allclose(pick(given, keys), [pick(x, keys) for x in expected], atol=1e-4) for keys in action_keys)
+    expected = agent.predict_batch(samples, True, inputs.get("mask"), True)
+    pairs: list = [(pick(given, keys), [pick(x, keys) for x in expected]) for keys, _ in leaves(agent.action_space)]
+    is_same = all(np.allclose(ours, theirs, atol=1e-4) for ours, theirs in pairs)
     owners = [kind for kind in type(agent).__mro__ if "policy" in vars(kind)]
     ppo.require(
         is_same and len(owners) <= 1 + is_recurrent, "This agent's own `policy` or `Encoder` would be left out."
@@ -97,7 +100,7 @@ def export(agent: ppo.Agent, path: str | Path) -> None:
     shapes = map_arrays(lambda _: {0: batch}, inputs)
     if Path(path).suffix != ".onnx":
         return torch.export.save(torch.export.export(program, (obs,), without_obs(inputs), dynamic_shapes=shapes), path)
-    names = {"input_names": named("obs", space) + list(without_obs(inputs))}
+    names: dict = {"input_names": named("obs", space) + list(without_obs(inputs))}
     names["output_names"] = named("actions", agent.action_space) + ["next_memory"] * is_recurrent
     torch.onnx.export(
         program, (), path, kwargs=inputs, dynamic_shapes=shapes, external_data=False, verbose=False, **names

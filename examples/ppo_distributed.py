@@ -97,7 +97,7 @@ def from_rank_0(x: Message) -> Message:
     return message[0]
 
 
-def collect(agent: Agent, envs: ppo.Envs) -> None:
+def collect(agent: ppo.Agent, envs: ppo.Envs) -> None:
     """This rank's rollout. Afterwards each rank knows the steps and the episodes of all."""
     start, envs.global_step = agent.global_step, 0
     ppo.collect(agent, envs)
@@ -109,16 +109,16 @@ def collect(agent: Agent, envs: ppo.Envs) -> None:
     envs.ended = ended if dist.get_rank() == 0 else []
 
 
-def train(given: Args, agent_fn: Callable = Agent, **own_functions: Callable) -> Agent:
+def train(given: Args, agent_fn: Callable = Agent, **own_functions: Callable) -> ppo.Agent:
     """It takes the script's `env_fn`, `model_fn`, `eval_env_fn` and `on_iteration` too."""
     rank, ranks, functions = dist.get_rank(), dist.get_world_size(), dict.fromkeys(FUNCTIONS) | own_functions
     functions["agent_fn"] = None if agent_fn is Agent else agent_fn  # it acts as the script's own, which opens the run
     on_iteration = functions.pop("on_iteration", None)
     with plainpg.guarded(given) if rank == 0 else ExitStack() as cleanup:
-        args, saved = from_rank_0(ppo.settle_args(given, functions) if rank == 0 else None)
+        args, saved = from_rank_0(ppo.settle_args(given, functions) if rank == 0 else (given, {}))
         ppo.require(args.num_envs % ranks == 0, f"--num-envs must be a multiple of the {ranks} ranks.")
         args.cuda, args.device = dist.get_backend() == "nccl", None
-        args.num_envs, args.ranks = args.num_envs // ranks, ranks
+        vars(args).update(num_envs=args.num_envs // ranks, ranks=ranks)
         args.seed = ppo.derive_seed(args.seed, f"rank {rank}") if rank else args.seed  # for its envs and its actions
         cleanup.enter_context(ppo.own_streams(ppo.derive_seed(args.seed, "globals"), torch.device("cpu")))
         envs = cleanup.enter_context(closing(ppo.make_envs(functions["env_fn"], args)))
@@ -151,7 +151,7 @@ def train(given: Args, agent_fn: Callable = Agent, **own_functions: Callable) ->
     return agent
 
 
-def start(args: Args, **functions: Callable) -> Agent:
+def start(args: Args, **functions: Callable) -> ppo.Agent:
     ppo.require("RANK" in os.environ, "Start this with torchrun --nproc-per-node N -m examples.ppo_distributed.")
     ppo.require(not args.device or args.device == "cpu", "Each rank takes a GPU of its own. Give --cuda, not --device.")
     if on_gpus := args.cuda and torch.cuda.is_available():  # a resumed run needs --cuda again

@@ -83,8 +83,8 @@ class Agent(ppo.Agent):
         for level, score in zip(steps.level[steps.done].cpu().tolist(), means[steps.done].cpu().tolist(), strict=True):
             self.scores[level], self.last_played[level] = score, self.last_played.max() + 1
         if self.args.prioritise:
-            self.envs.set_attr("level_chances", self.chances())
-        return super().conclude(steps, history) | {"charts/levels_seen": np.count_nonzero(self.last_played)}
+            self.envs.set_attr("level_chances", self.chances())  # type: ignore[misc]
+        return super().conclude(steps, history) | {"charts/levels_seen": int(np.count_nonzero(self.last_played))}
 
     def chances(self) -> np.ndarray:
         """A level is replayed as often as the share of levels seen. Otherwise an unseen one is tried."""

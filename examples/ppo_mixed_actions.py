@@ -124,7 +124,7 @@ class ProductHead(nn.Module):
 
     @property
     def log_std(self) -> Tensor:
-        stds = [head.log_std for head in self.parts if isinstance(head, ppo.GaussianHead)]
+        stds: list[Tensor] = [head.log_std for head in self.parts if isinstance(head, ppo.GaussianHead)]
         return torch.cat(stds) if stds else self.parts[0].log_std  # then, like each of its parts, it has none
 
     @property

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import Field
 from pathlib import Path
 from types import SimpleNamespace
-from typing import ClassVar, Protocol, Self, TypedDict
+from typing import ClassVar, Protocol, Self
 
 import gymnasium as gym
 import numpy as np
@@ -18,7 +18,7 @@ AnyEnv = gym.Env | gym.vector.VectorEnv
 Rows = Sequence | np.ndarray | Tensor | dict  # an entry for each env, in a list or a vector env's batch
 Metrics = dict[str, float]
 Functions = dict[str, Callable | None]  # env_fn, model_fn, agent_fn, eval_env_fn and on_iteration
-Episode = TypedDict("Episode", {"step": int, "return": float, "length": int, "info": dict})  # the info is its last
+Episode = dict  # its `step`, `return`, `length` and last `info`
 
 
 class Args(Protocol):
@@ -39,7 +39,6 @@ class Args(Protocol):
     native_envs: bool
     async_envs: bool
     num_workers: int | None
-    obs_encoding: str
     norm_obs: bool
     action_masks: bool
     exp_name: str
@@ -69,6 +68,8 @@ class Args(Protocol):
     typed: list[str]  # the fields that the command line named
 
     @property
+    def obs_encoding(self) -> str: ...
+    @property
     def total_steps(self) -> int: ...
 
 
@@ -90,10 +91,11 @@ class Policy(Protocol):
 
 class Encoder(Protocol):
     space: gym.Space
-    shape: tuple[int, ...]
     dtype: torch.dtype
     standardised: bool
 
+    @property
+    def shape(self) -> tuple[int, ...]: ...
     def __call__(self, batch: Rows) -> Tensor: ...
 
 
@@ -138,11 +140,11 @@ class Agent(Protocol):
     device: torch.device
     encode: Encoder
     model: Model
-    added: nn.ModuleList
-    optimizer: torch.optim.Optimizer
     envs: Envs
     rollout: list[Batch]
-    awaiting: Batch | None
+    awaiting: SimpleNamespace
+    added: nn.ModuleList
+    optimizer: torch.optim.Optimizer
     latest: SimpleNamespace
     global_step: int
 
@@ -156,8 +158,8 @@ class Agent(Protocol):
     def state_dict(self) -> dict: ...
 
 
-NewEnv = Callable[[Callable | None, Args, bool], AnyEnv]  # a script's `new_env`
-Evaluate = Callable[[Agent, AnyEnv, int, int, bool], list[float]]  # and its `evaluate`
+NewEnv = Callable[..., AnyEnv]  # a script's `new_env(env_fn, args, training)`
+Evaluate = Callable[..., list[float]]  # and its `evaluate(agent, env, episodes, seed, deterministic)`
 
 
 class Run(Protocol):

@@ -11,7 +11,7 @@ from pathlib import Path
 from ..console import say
 from ..envs import video
 from ..errors import flag, require
-from ..protocols import Agent, Args, Evaluate, Functions, Metrics, NewEnv
+from ..protocols import Args, Evaluate, Functions, Metrics, NewEnv
 from ..randomness import derive_seed, separate_streams
 from ..runs import identity, secrets
 from ..runs.evaluations import Evaluator, for_summary
@@ -24,9 +24,9 @@ FREE = """evaluate run_dir exp_name cuda device compile async_envs num_workers r
 
 def evaluate_saved(
     given: Args,
-    keywords: Functions,
+    keywords: dict,
     read_checkpoint: Callable[[str], dict],
-    make_agent: Callable[[Args, Functions, dict], Agent],
+    make_agent: Callable,
     new_env: NewEnv,
     evaluate: Evaluate,
 ) -> None:

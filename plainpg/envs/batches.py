@@ -87,7 +87,8 @@ def read_batched_info(infos: dict, keys: Sequence[str]) -> Tensor:
     if isinstance(infos, VectorInfos):
         like = infos.like
     else:
-        sample = next((x for x in (look_up(infos, keys), *infos.values()) if getattr(x, "ndim", 0)), np.zeros(1))
+        candidates: list = [look_up(infos, keys), *infos.values()]
+        sample: Tensor | np.ndarray = next((x for x in candidates if getattr(x, "ndim", 0)), np.zeros(1))
         like = torch.zeros(len(sample), device=getattr(sample, "device", None))
     numbers = read_numbers(infos, keys, like)
     return torch.full_like(like, torch.nan) if numbers is None else numbers

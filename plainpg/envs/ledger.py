@@ -8,7 +8,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from torch import Tensor
 
 from ..errors import UserError
-from ..protocols import Episode
+from ..protocols import AnyEnv, Episode
 from .batches import read_numbers
 from .recorder import SUMS
 from .wrappers import layers
@@ -22,7 +22,8 @@ def find_reports(env: VectorEnv) -> tuple[str, bool]:
     NormalizeReward would hide that score, so it is given a recorder beneath it.
     """
     inner = env.unwrapped
-    for chain in [env, *(inner.envs if isinstance(inner, SyncVectorEnv) else [])]:
+    chains: list[AnyEnv] = [env, *(inner.envs if isinstance(inner, SyncVectorEnv) else [])]
+    for chain in chains:
         kind = gym.wrappers.vector if chain is env else gym.wrappers
         for layer in [x for x in layers(chain) if isinstance(x, kind.NormalizeReward)]:
             if "<RecordEpisodeStatistics" not in str(layer.env):

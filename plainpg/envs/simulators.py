@@ -80,7 +80,7 @@ class Simulator(VectorEnv):
         self.cfg, self.has_stepped = getattr(inner, "cfg", None), False
         self.logs: defaultdict[str, list] = defaultdict(list)  # what extras["log"] has held, by name
 
-        own = None if is_vec_env else inner.single_action_space  # type: ignore[attr-defined]
+        own = None if is_vec_env else inner.single_action_space  # type: ignore[union-attr]
         if isinstance(own, Space):
             self.single_action_space = own
         else:  # mjlab has space classes of its own, and a VecEnv has none
@@ -151,7 +151,7 @@ def episode_clock(env: VectorEnv) -> tuple[Tensor | None, int]:
     inner = env.unwrapped
     for holder in (inner.simulator, inner.inner) if isinstance(inner, Simulator) else ():
         if isinstance(clock := getattr(holder, "episode_length_buf", None), Tensor):
-            return clock, int(torch.as_tensor(holder.max_episode_length).max())  # type: ignore[attr-defined]
+            return clock, int(torch.as_tensor(holder.max_episode_length).max())  # type: ignore[union-attr]
     limit = getattr(env, "max_episode_steps", None) or getattr(env.spec, "max_episode_steps", None)
     clock = getattr(inner, "elapsed_steps", None)  # ManiSkill's
     return (clock, limit) if isinstance(clock, Tensor) and limit else (None, 0)

@@ -183,7 +183,8 @@ class VectorEnvs:
         return [mask if live else np.ones(size, bool) for mask, live in zip(masks, self.live.tolist(), strict=True)]
 
     def offered_masks(self) -> Rows | None:
-        masks, inner = None, self.env.unwrapped
+        masks: Rows | None = None
+        inner = self.env.unwrapped
         if isinstance(self.infos, list) and any("action_mask" in info for info in self.infos):
             masks = [info.get("action_mask", [None]) for info in self.infos]
         elif sources := [x for x in (self.infos, self.obs) if isinstance(x, dict) and "action_mask" in x]:

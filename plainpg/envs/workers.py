@@ -178,6 +178,8 @@ def register(specs: dict[str, EnvSpec], wanted: str) -> None:
 
 
 class Workers:
+    offered: tuple | None  # each share's masks, as the last step left them
+
     def __init__(self, kind: MakeEnvs, first: gym.Env, make: Callable[[], gym.Env], args: Args) -> None:
         """`kind` is the script's `Envs`, and `first` an env that `make` has made."""
         self.num_envs, self.observation_space, self.action_space = (

@@ -57,11 +57,15 @@ class Describer:
         if id(x) in self.within or hasattr(type(x), "total_steps"):  # arguments are compared field by field
             return None
         if len(self.within) > MOST_DEPTH:
-            return self.opaque.add(type(x).__name__)
+            return self.give_up(x)
         self.within.append(id(x))
         parts = self.parts(x)
         self.within.pop()
         return digest(parts)
+
+    def give_up(self, x: object) -> str:
+        self.opaque.add(type(x).__name__)
+        return type(x).__name__
 
     def parts(self, x: object) -> object:
         match x:
@@ -91,7 +95,7 @@ class Describer:
                 return [getattr(x, "__qualname__", getattr(x, "__name__", "")), self(wrapped)]
             case _ if hasattr(x, "__dict__"):
                 return [self(type(x)), self.named(vars(x))]
-        return self.opaque.add(type(x).__name__)
+        return self.give_up(x)
 
     def held_by(self, x: FunctionType | type) -> dict[str, object]:
         if isinstance(x, type):

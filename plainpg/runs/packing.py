@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable
 from types import SimpleNamespace
+from typing import cast
 
 import numpy as np
 
@@ -24,7 +25,8 @@ def pack_other(x: object, pack: Callable[[object], object]) -> dict:
     return {OTHER: None}
 
 
-def unpack_other(saved: dict, current: object, unpack: Callable, make_batch: Callable) -> object:
+def unpack_other(packed: object, current: object, unpack: Callable, make_batch: Callable) -> object:
+    saved = cast(dict, packed)
     if saved[OTHER] is None:
         return current
     content = unpack(saved["content"], current if saved[OTHER] == "defaults" else None)

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 from ..cli.completing import changed_fields
 from ..console import say
@@ -58,7 +58,7 @@ class Tracker:
             self.is_ours = not isinstance(
                 getattr(wandb.run, "id", None), str
             )  # the user's own, a sweep's say, is left open
-            self.wandb = wandb.init(**given, settings=settings) if self.is_ours else wandb.run
+            self.wandb = wandb.init(**given, settings=settings) if self.is_ours else cast("wandb.Run", wandb.run)
         except Exception as error:
             if not run.args.resume:
                 fix = (

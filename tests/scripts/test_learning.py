@@ -82,7 +82,9 @@ def test_only_real_transitions_are_stored(bootstrapping):
     steps = bootstrapping.stack(agent.rollout)
     assert steps.reward.tolist() == [[1, 1]] * 12 and agent.global_step == 24
     assert steps.obs[:, 0, 0].tolist() == [0, 1, 2] * 4 and steps.next_obs[:, 0, 0].tolist() == [1, 2, 3] * 4
-    assert [(x["step"], x["return"], x["length"]) for x in ended] == [(step, 3, 3) for step in (6, 6, 12, 12, 18, 18, 24, 24)]
+    assert [(x["step"], x["return"], x["length"]) for x in ended] == [
+        (step, 3, 3) for step in (6, 6, 12, 12, 18, 18, 24, 24)
+    ]
 
 
 @pytest.mark.parametrize("length", [1, 2, 9])

@@ -61,7 +61,7 @@ class Health(Extra):
     def look_for_nan(self, kind: object, error: BaseException | None, trace: object) -> None:
         """A NaN from the env is the cause of whatever failed after it."""
         if isinstance(error, RewardNotFinite):
-            step = self.agent.global_step + (self.agent.envs.num_envs if self.agent.awaiting else 0)
+            step = self.agent.global_step + (self.agent.envs.num_envs if vars(self.agent.awaiting) else 0)
             raise UserError(f"NaN or infinite reward at step {step}. {FIX}") from None
         if isinstance(error, Exception) and FIX not in str(error):
             if self.agent.rollout:
