@@ -87,7 +87,8 @@ class Agent(ppo.Agent):
 
     def filled(self, obs: dict) -> dict:
         """The critic's parts cannot move the action, so any value will do for one that is missing."""
-        missing = [key for key in self.observation_space if key not in obs and key not in self.args.actor_keys]
+        missing = [key for key in self.observation_space if key not in obs]
+        ppo.require(set(missing).isdisjoint(self.args.actor_keys), "One of --actor-keys is missing.")
         return obs | {key: self.observation_space[key].sample() for key in missing}
 
 

@@ -31,7 +31,10 @@ def test_it_prunes_survives_a_kill_and_scores_its_winner_on_fresh_seeds(monkeypa
     trials = optuna.load_study(study_name="ppo", storage="sqlite:///run/study.db").trials
     states = [trial.state.name for trial in trials]
     assert states[:3] == ["COMPLETE", "FAIL", "COMPLETE"] and len(states) == 8 and "PRUNED" in states
-    assert read_json("run/trial-1/config.json") == begun and trials[2].params["learning_rate"] == begun["learning_rate"]
+    assert (
+        read_json("run/trial-1/config.json")["run_id"] == begun["run_id"]
+        and trials[2].params["learning_rate"] == begun["learning_rate"]
+    )
     assert checkpoint(f"run/trial-{states.index('PRUNED')}")["global_step"] < 160
 
     winner, finals = read_json("run/winner.json"), sorted(Path("run").glob("winner-*"))

@@ -23,7 +23,7 @@ class Broadcasts(TorchFunctionMode):
     def __init__(self, agent: Agent, warn: Warnings) -> None:
         super().__init__()
         self.agent, self.warn, self.is_open = agent, warn, True
-        self.hook = register_optimizer_step_pre_hook(lambda *_: self.close() if agent.global_step else None)
+        self.hook = register_optimizer_step_pre_hook(lambda *_: self.stop() if agent.global_step else None)
         compiling.watched.add(agent)
         self.__enter__()
 
@@ -42,13 +42,16 @@ class Broadcasts(TorchFunctionMode):
                 self.warn("broadcast", f"{symptom}, which pairs each sample with every other. Flatten the first.")
         return func(*args, **(kwargs or {}))
 
-    def close(self) -> None:
+    def stop(self) -> None:
         if self.is_open:
             self.is_open = False
             self.__exit__(None, None, None)
             compiling.watched.discard(self.agent)
-        elif self.hook:  # not while torch is going through its hooks
-            self.hook.remove()
+
+    def close(self) -> None:
+        """Not from the hook itself, while torch is going through its hooks."""
+        self.stop()
+        self.hook.remove()
 
 
 class Direction:

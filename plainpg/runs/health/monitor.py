@@ -36,10 +36,12 @@ class Health(Extra):
         agent = self.agent
         self.first_weights: Weights | None = Weights(agent)
         self.saturation, self.direction = Saturation(agent, self.warn), Direction(agent, self.warn)
+        self.watching = self.cleanup.enter_context(ExitStack())  # until the first update is over
         if agent.global_step == 0:
-            self.cleanup.callback(Broadcasts(agent, self.warn).close)
+            self.watching.callback(Broadcasts(agent, self.warn).close)
 
     def record(self, metrics: Metrics, episodes: list[Episode]) -> bool:
+        self.watching.close()
         if (steps := getattr(self.agent.latest, "steps", None)) is not None and "losses/grad_norm" in metrics:
             if not all(getattr(steps, name).sum().isfinite() for name in SOURCES if hasattr(steps, name)):
                 require_finite(self.agent, steps)
