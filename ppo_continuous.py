@@ -383,13 +383,13 @@ class Agent:
 
     def conclude(self, steps: Batch, history: list[dict[str, Tensor]]) -> Metrics:
         """Gives the update's metrics. They leave the device only now, so that no gradient step waits."""
-        self.latest.steps, lived = steps, steps[steps.live]
+        self.latest.steps, target = steps, steps.target[steps.live]
         if self.model.obs_normaliser:  # only now: the update had to see the observations as the acting policy did
-            self.model.obs_normaliser.update(lived.obs)
+            self.model.obs_normaliser.update(steps.obs[steps.live])
         names = {name: None for parts in history for name in parts}
         metrics = {name: torch.stack([x[name] for x in history if name in x]).float().mean().item() for name in names}
         require(math.isfinite(sum(metrics.values())), f"NaN or infinite loss or gradient at step {self.global_step}.")
-        spread, error = lived.target.var(correction=0).item(), (lived.target - lived.old_value).var(correction=0).item()
+        spread, error = (x.var(correction=0).item() for x in (target, target - steps.old_value[steps.live]))
         metrics |= {"losses/explained_variance": 1 - error / spread} if spread > 0 else {}
         if isinstance(log_std := getattr(self.model.head, "log_std", None), Tensor):
             metrics["charts/policy_std"] = log_std.exp().mean().item()
@@ -539,11 +539,11 @@ class Normaliser(nn.Module):
 
     def update(self, x: Tensor) -> None:
         x = self.limit(x.to(self.mean.dtype), self.mean, self.std)
-        self.count += len(x)
-        share, mean = len(x) / self.count, x.mean(0)
+        share, mean = len(x) / int(self.count.add_(len(x))), x.mean(0)
         shift = mean - self.mean
-        std = ((1 - share) * (self.std**2 + share * shift**2) + share * (x - mean).square().mean(0)).sqrt()
-        self.mean += share * shift
+        earlier_variance = self.std.square().addcmul(shift, shift, value=share)
+        std = earlier_variance.lerp((x - mean).square().mean(0), share).sqrt()
+        self.mean.add_(shift, alpha=share)
         self.std.copy_(std * (std > 10 * torch.finfo(x.dtype).eps * self.mean.abs()))  # less is only rounding
 
     def limit(self, x: Tensor, centre: Tensor | float, size: Tensor) -> Tensor:
@@ -636,7 +636,7 @@ class Encoder:
             return package("A vector env's batch").flatten_batch(self.space, batch, self.dtype)
         x = as_tensor(batch if is_box else [spaces.flatten(self.space, obs) for obs in batch])
         require(not is_box or x.shape[1:] == self.space.shape, "Expected a batch of observations of the space's shape.")
-        return x.reshape(len(x), -1).to(self.dtype)
+        return x.reshape(-1, *self.shape).to(self.dtype)
 
 def make_encoder(space: Space, args: Args) -> Encoder:
     images = [box for box in boxes(space) if is_image(box, args.obs_encoding)]

@@ -74,7 +74,7 @@ class Recorder(gym.Wrapper):
             is_old_api = "unpack (expected 5, got 4)" in str(error)
             require(not is_old_api, "The env's step() gives 4 values, not (obs, reward, terminated, truncated, info).")
             raise
-        if type(reward) is not float:
+        if not isinstance(reward, float):
             require(np.size(reward) == 1, "The env's reward must be one number. Sum its parts in a wrapper.")  # type: ignore[arg-type]
             reward = np.asarray(reward, float).item()
         if not math.isfinite(reward):

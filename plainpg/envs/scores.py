@@ -37,7 +37,7 @@ class Tally(gym.Wrapper):
     def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, dict]:
         outcome = self.env.step(action)
         score = self._score
-        score.total = score.total + (outcome[1] if type(outcome[1]) is float else np.asarray(outcome[1], float))
+        score.total = score.total + (outcome[1] if isinstance(outcome[1], float) else np.asarray(outcome[1], float))
         if len(outcome) == 5 and (outcome[2] or outcome[3]):
             own = outcome[4].get("episode")
             score.reported = own if isinstance(own, dict) and np.size(own.get("r", ())) == 1 else {}

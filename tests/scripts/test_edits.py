@@ -46,7 +46,7 @@ def test_episodes_that_restart_from_a_chosen_state(script):
 
 
 def test_an_edit_to_the_encoder(script):
-    line = "return x.reshape(len(x), -1).to(self.dtype)"
+    line = "return x.reshape(-1, *self.shape).to(self.dtype)"
     train_each_way(script, line, f"{line}.sin()")
     assert weights("alone") == weights("package") != weights("run")
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
@@ -18,14 +18,19 @@ UPDATES, MOST_SAMPLES = 8, 1024  # to judge the sign by
 
 
 class Broadcasts(TorchFunctionMode):
-    """Watches torch's operations until the run's first optimiser step."""
+    """Watches torch's operations from the run's first forward pass with gradients to its first optimiser step."""
 
     def __init__(self, agent: Agent, warn: Warnings) -> None:
         super().__init__()
-        self.agent, self.warn, self.is_open = agent, warn, True
-        self.hook = register_optimizer_step_pre_hook(lambda *_: self.stop() if agent.global_step else None)
+        self.agent, self.warn, self.is_open = agent, warn, False
+        self.hooks = [x.register_forward_pre_hook(self.begin) for x in agent.model.children()]
+        self.hooks.append(register_optimizer_step_pre_hook(lambda *_: self.stop()))
         compiling.watched.add(agent)
-        self.__enter__()
+
+    def begin(self, module: nn.Module, inputs: tuple) -> None:
+        if torch.is_grad_enabled() and self.agent.global_step and self.agent in compiling.watched and not self.is_open:
+            self.is_open = True
+            self.__enter__()
 
     def __torch_function__(self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
         if (
@@ -51,7 +56,9 @@ class Broadcasts(TorchFunctionMode):
     def close(self) -> None:
         """Not from the hook itself, while torch is going through its hooks."""
         self.stop()
-        self.hook.remove()
+        compiling.watched.discard(self.agent)
+        for hook in self.hooks:
+            hook.remove()
 
 
 class Direction:

@@ -43,7 +43,7 @@ class Health(Extra):
     def record(self, metrics: Metrics, episodes: list[Episode]) -> bool:
         self.watching.close()
         if (steps := getattr(self.agent.latest, "steps", None)) is not None and "losses/grad_norm" in metrics:
-            if not all(getattr(steps, name).sum().isfinite() for name in SOURCES if hasattr(steps, name)):
+            if not math.isfinite(sum(getattr(steps, name).sum().item() for name in SOURCES if hasattr(steps, name))):
                 require_finite(self.agent, steps)
             if self.first_weights:
                 self.first_weights.check(self.warn)
