@@ -15,7 +15,8 @@ from .report.tables import Row, as_markdown, with_radius
 
 ROOT, RESULTS = Path(__file__).parents[1], Path(__file__).with_name("results")
 TABLE = re.compile(r"(<!-- results: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
-SB3 = "SB3 PPO"
+SB3, ZOO = "SB3 PPO", "Zoo PPO"
+PEERS = {SB3: "SB3's defaults", ZOO: "the Zoo's settings"}
 
 
 def read_suite(name: str) -> list[Group]:
@@ -51,27 +52,38 @@ def summarise(values: np.ndarray) -> str:
     return with_radius(mean, high and high - mean)
 
 
-def beside_sb3(groups: list[Group]) -> str:
-    """A row for each env that both PPOs have run, and the probability of improvement over them all."""
-    theirs = {x.env_id: x for x in groups if x.label == SB3}
-    pairs = [(x, theirs[x.env_id]) for x in groups if x.label.startswith("ppo") and x.env_id in theirs]
+def ppo_sides(groups: list[Group]) -> list[tuple[Group, dict[str, Group]]]:
+    """Our PPO on each env, with the others that have run there."""
+    ours = [x for x in groups if x.label.startswith("ppo")]
+    return [(x, {y.label: y for y in groups if y.env_id == x.env_id and y.label in PEERS}) for x in ours]
+
+
+def side_by_side(groups: list[Group]) -> str:
     rows = []
-    for ours, sb3 in pairs:
-        row = {"Env": ours.env_id, "Steps": ours.runs[0].config["total_timesteps"]}
-        row |= {"Evaluation: ours": summarise(ours.scores), "Evaluation: SB3": summarise(sb3.scores)}
-        training = [summarise(x.results("train_return")) for x in (ours, sb3)]
-        rows.append(row | {"Training: ours": training[0], "Training: SB3": training[1]})
-    chance, low, high = stats.probability_of_improvement([x.scores for x, _ in pairs], [x.scores for _, x in pairs])
-    interval = "" if low is None else f" ({low:.2f} to {high:.2f})"
-    verdict = f"On one of these envs, a run of ours evaluates above one of SB3's with probability {chance:.2f}"
-    return f"{as_markdown(rows)}\n{verdict}{interval}.\n"
+    for ours, theirs in ppo_sides(groups):
+        row = {"Env": ours.env_id, "Steps": ours.runs[0].config["total_timesteps"], "Ours": summarise(ours.scores)}
+        for label, name in PEERS.items():
+            row[name[0].upper() + name[1:]] = summarise(theirs[label].scores) if label in theirs else "not run"
+        rows.append(row)
+    return as_markdown(rows)
+
+
+def chances(groups: list[Group]) -> str:
+    """The probability of improvement over each peer, on the envs that both have run."""
+    lines = []
+    for label, name in PEERS.items():
+        if pairs := [(x.scores, theirs[label].scores) for x, theirs in ppo_sides(groups) if label in theirs]:
+            chance, low, high = stats.probability_of_improvement([x for x, _ in pairs], [x for _, x in pairs])
+            interval = "" if low is None else f" ({low:.2f} to {high:.2f})"
+            lines.append(f"- **{chance:.2f}**{interval} against {name}, on {len(pairs)} envs.\n")
+    return "".join(lines)
 
 
 def table(name: str) -> str:
     if name == "time-to-return":
         return as_markdown(list(time_to_return_rows()))
-    if name == "beside-sb3":
-        return beside_sb3(read_suite("suite"))
+    if summary := {"side-by-side": side_by_side, "chances": chances}.get(name):
+        return summary(read_suite("suite"))
     rows = []
     for x in read_suite(name):
         row = {"Env": x.env_id.rpartition(":")[2], "Program": x.label, "Steps": x.runs[0].config["total_timesteps"]}
@@ -93,7 +105,8 @@ def main() -> None:
             groups = timed_groups() if is_timed else read_suite(name)
             if groups:
                 labels = sorted({group.label for group in groups}, key=str.casefold)
-                plots.plot_curves(groups, labels, TRAINING, [False, True] if is_timed else [False], stem)
+                with plots.styled():
+                    plots.plot_curves(groups, labels, TRAINING, [False, True] if is_timed else [False], stem)
                 stem.with_suffix(".pdf").unlink()
 
 

@@ -1,7 +1,8 @@
-"""Run the suite: our defaults beside Stable-Baselines3's, with the same budgets and the same evaluation.
+"""Run the suite: our defaults beside Stable-Baselines3's, and its PPO as RL Baselines3 Zoo tunes it for each env.
 
+All have the same budgets and the same evaluation.
 Each finished run is added to benchmark/results/suite.jsonl, and those that are there are not run again. So the work,
-about a day of one core, can be stopped, or shared between machines.
+about two days of one core, can be stopped, or shared between machines.
 """
 
 import argparse
@@ -15,46 +16,46 @@ from ..speed import peers
 
 ARCHIVE = Path(__file__).with_name("suite.jsonl")
 CURVE_WINDOW = 20  # episodes; 100 of MuJoCo's are a tenth of a run
-LONG = "HalfCheetah-v5 Hopper-v5 Walker2d-v5 Ant-v5 Humanoid-v5 BipedalWalker-v3".split()
+LONG = "HalfCheetah-v5 Hopper-v5 Walker2d-v5 Ant-v5 Humanoid-v5 Swimmer-v5 BipedalWalker-v3".split()
 CONTINUOUS = (
     "InvertedDoublePendulum-v5 Reacher-v5 Pendulum-v1 MountainCarContinuous-v0 LunarLanderContinuous-v3".split()
 )
-DISCRETE = "LunarLander-v3 CartPole-v1 Acrobot-v1 Taxi-v4".split()
+DISCRETE = "LunarLander-v3 CartPole-v1 Acrobot-v1 MountainCar-v0 Taxi-v4".split()
 FEW = "InvertedDoublePendulum-v5 LunarLander-v3 CartPole-v1 Acrobot-v1".split()
 ENVS = {"ppo_continuous": LONG + CONTINUOUS, "ppo_discrete": DISCRETE, "pg_a2c": FEW, "pg_reinforce": FEW}
-THEIRS = {"ppo_continuous": "SB3 PPO", "ppo_discrete": "SB3 PPO", "pg_a2c": "SB3 A2C"}
-SEEDS = {"ours": range(31, 36), "sb3": range(31, 34)}
+NAMES = {
+    "ours": {script: script for script in ENVS},
+    "sb3": {"ppo_continuous": "SB3 PPO", "ppo_discrete": "SB3 PPO", "pg_a2c": "SB3 A2C"},
+    "zoo": {"ppo_continuous": "Zoo PPO", "ppo_discrete": "Zoo PPO"},
+}
+SEEDS = {"ours": range(31, 36), "sb3": range(31, 34), "zoo": range(31, 34)}
+
+
+def program(side: str, script: str) -> tuple[str, list[str]]:
+    if side == "ours":
+        return script, ["--eval-every=0", "--no-action-masks"]  # SB3's PPO cannot take a mask
+    flags = [f"--algorithm={script}", "--device=cpu", "--validate=false"]
+    return peers.__file__, [*flags, "--zoo=true"] if side == "zoo" else flags
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--env-ids", nargs="+", choices=LONG + CONTINUOUS + DISCRETE, help="default: all")
-    parser.add_argument("--sides", nargs="+", choices=SEEDS, default=list(SEEDS), help="default: both")
+    parser.add_argument("--sides", nargs="+", choices=SEEDS, default=list(SEEDS), help="default: all")
     parser.add_argument("--out", type=Path, default=Path("sweeps/suite"), help="for the runs themselves")
     parser.add_argument("--archive", type=Path, default=ARCHIVE)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies each budget, for a trial")
     args, for_the_sweep = parser.parse_known_args(argv)  # such as --workers, --slurm or --dry-run
     done = {(x.name, x.config["env_id"], x.config["seed"]) for x in read_archive(args.archive, [])}
     for side, script in itertools.product(args.sides, ENVS):
-        name = script if side == "ours" else THEIRS.get(script)
+        name, (path, flags) = NAMES[side].get(script), program(side, script)
         for env_id in [x for x in ENVS[script] if name and x in (args.env_ids or [x])]:
             if not (seeds := [str(seed) for seed in SEEDS[side] if (name, env_id, seed) not in done]):
                 continue
             out, steps = args.out / f"{name} {env_id}", round(args.scale * (1e6 if env_id in LONG else 3e5))
-            flags = (
-                ["--eval-every=0"] if side == "ours" else [f"--algorithm={script}", "--device=cpu", "--validate=false"]
-            )
-            command = [
-                "--scripts",
-                script if side == "ours" else peers.__file__,
-                "--env-ids",
-                env_id,
-                "--out",
-                str(out),
-            ]
-            command += ["--seeds", *seeds, *for_the_sweep, "--", f"--total-timesteps={steps}", f"--exp-name={name}"]
-            status = sweep.main([*command, *flags])
-            runs = [read_run(path.parent, [], CURVE_WINDOW) for path in sorted(out.glob("*/*/*/summary.json"))]
+            command = ["--scripts", path, "--env-ids", env_id, "--out", str(out), "--seeds", *seeds, *for_the_sweep]
+            status = sweep.main([*command, "--", f"--total-timesteps={steps}", f"--exp-name={name}", *flags])
+            runs = [read_run(x.parent, [], CURVE_WINDOW) for x in sorted(out.glob("*/*/*/summary.json"))]
             write_archive([run for run in runs if run and str(run.config["seed"]) in seeds], args.archive, None)
             if status:
                 return status

@@ -1,4 +1,4 @@
-"""The README's table sets like against like."""
+"""The published table sets like against like."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ def group(env_id, label, scores):
     return Group(env_id, label, [Run(Path(), {"total_timesteps": 1000}, x, {}) for x in summaries], EVALUATION)
 
 
-def test_each_row_pairs_the_two_ppos_on_one_env():
+def test_each_row_and_each_chance_pairs_the_ppos_on_one_env():
     groups = [
         group("A", "SB3 PPO", [200, 300, 400]),
         group("A", "pg_a2c", [0, 0, 0]),
@@ -22,11 +22,14 @@ def test_each_row_pairs_the_two_ppos_on_one_env():
         group("only theirs", "SB3 PPO", [900, 900, 900]),
         group("B", "ppo_continuous", [500, 500, 500]),
         group("B", "SB3 PPO", [500, 500, 500]),
+        group("B", "Zoo PPO", [400, 600, 800]),
     ]
-    _, _, *rows, _, verdict = publish.beside_sb3(groups).splitlines()
     # Three seeds with a std of 100 give 4.303 * 100 / sqrt(3) = 248.
-    assert rows == [
-        "| A | 1,000 | 600 ± 248 | 300 ± 248 | 500 ± 248 | 200 ± 248 |",
-        "| B | 1,000 | 500 ± 0 | 500 ± 0 | 400 ± 0 | 400 ± 0 |",
+    assert publish.side_by_side(groups).splitlines()[2:] == [
+        "| A | 1,000 | 600 ± 248 | 300 ± 248 | not run |",
+        "| only ours | 1,000 | 900 ± 0 | not run | not run |",
+        "| B | 1,000 | 500 ± 0 | 500 ± 0 | 600 ± 497 |",
     ]
-    assert "probability 0.75 (" in verdict  # every pair is won on A, and tied on B
+    untuned, tuned = publish.chances(groups).splitlines()
+    assert "**0.75**" in untuned and "SB3's defaults, on 2 envs" in untuned  # every pair is won on A, and tied on B
+    assert "**0.33**" in tuned and "Zoo's settings, on 1 envs" in tuned

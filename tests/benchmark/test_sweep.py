@@ -190,15 +190,16 @@ def test_an_edit_to_a_script_that_is_imported_through_an_example_makes_new_runs_
 
 
 @pytest.mark.slow
-def test_the_suite_keeps_both_sides_runs_and_does_not_repeat_them(stub, monkeypatch):
+def test_the_suite_keeps_each_sides_runs_and_does_not_repeat_them(stub, monkeypatch):
     pytest.importorskip("stable_baselines3")
-    monkeypatch.setattr(suite, "SEEDS", {"ours": [31], "sb3": [31]})
-    monkeypatch.setattr(suite, "ENVS", {"pg_a2c": ["CartPole-v1"]})
-    argv = ["--archive", "kept.jsonl", "--scale", "0.001"]
+    monkeypatch.setattr(suite, "SEEDS", {"ours": [31], "sb3": [31], "zoo": [31]})
+    monkeypatch.setattr(suite, "ENVS", {"ppo_discrete": ["Taxi-v4"]})
+    argv = ["--archive", "kept.jsonl", "--scale", "0.014"]
     assert suite.main([*argv, "--out", "first"]) == suite.main([*argv, "--out", "second"]) == 0
     runs = read_archive(Path("kept.jsonl"), [])
-    assert [run.name for run in runs] == ["pg_a2c", "SB3 A2C"] and not Path("second").exists()
-    assert all(run.score(EVALUATION) > 0 and len(run.curve(TRAINING)) for run in runs)
+    assert [run.name for run in runs] == ["ppo_discrete", "SB3 PPO", "Zoo PPO"] and not Path("second").exists()
+    assert runs[0].config["action_masks"] is False  # as on the other sides
+    assert all(run.score(EVALUATION) < 0 and len(run.curve(TRAINING)) for run in runs)
 
 
 @pytest.mark.parametrize("module", ["a.py", "maps.py", "wrapping.py", "my folder/sibling.py"])
