@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
@@ -23,11 +23,12 @@ class Broadcasts(TorchFunctionMode):
     def __init__(self, agent: Agent, warn: Warnings) -> None:
         super().__init__()
         self.agent, self.warn, self.is_open = agent, warn, False
-        self.hooks = [x.register_forward_pre_hook(self.begin) for x in agent.model.children()]
-        self.hooks.append(register_optimizer_step_pre_hook(lambda *_: self.stop()))
+        # Not a bound method, or a deep copy of the model would copy the whole agent.
+        self.module_hooks = [x.register_forward_pre_hook(lambda *_: self.begin()) for x in agent.model.children()]
+        self.step_hook = register_optimizer_step_pre_hook(lambda *_: self.stop() if self.is_open else None)
         compiling.watched.add(agent)
 
-    def begin(self, module: nn.Module, inputs: tuple) -> None:
+    def begin(self) -> None:
         if torch.is_grad_enabled() and self.agent.global_step and self.agent in compiling.watched and not self.is_open:
             self.is_open = True
             self.__enter__()
@@ -51,14 +52,14 @@ class Broadcasts(TorchFunctionMode):
         if self.is_open:
             self.is_open = False
             self.__exit__(None, None, None)
-            compiling.watched.discard(self.agent)
+        compiling.watched.discard(self.agent)
+        for hook in self.module_hooks:
+            hook.remove()
 
     def close(self) -> None:
-        """Not from the hook itself, while torch is going through its hooks."""
+        """Not from the step's hook itself, while torch is going through those."""
         self.stop()
-        compiling.watched.discard(self.agent)
-        for hook in self.hooks:
-            hook.remove()
+        self.step_hook.remove()
 
 
 class Direction:

@@ -13,6 +13,7 @@ from helpers import (
     episodes,
     every_script,
     import_copy,
+    metrics,
     settings,
     small,
     stop_at,
@@ -200,3 +201,16 @@ def test_the_start_of_a_run_of_the_suite_raises_no_alarm(env_id):
     with pytest.raises(SystemExit):
         script.train(script.Args(env_id=env_id, seed=31, run_dir="run"), on_iteration=stop_at(9 * 2048))
     assert checkpoint()["progress"]["summary"]["warnings"] == []
+
+
+def test_the_model_can_be_copied_while_its_loss_is_watched():
+    class Agent(ppo_discrete.Agent):
+        def __deepcopy__(self, memo):
+            raise AssertionError("the agent was copied with its model")
+
+        def update(self):
+            before = copy.deepcopy(self.model)
+            return super().update() | {"moved": (before.actor[0].weight - self.model.actor[0].weight).norm().item()}
+
+    ppo_discrete.train(small(ppo_discrete, log_every=1), agent_fn=Agent)
+    assert metrics()[0]["moved"] > 0
