@@ -1,5 +1,6 @@
 import importlib
 import os
+import signal
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ os.environ.update({f"WANDB_X_DISABLE_{what}": "true" for what in ("META", "STATS
 os.environ.update(SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy", PYTHONPATH=f"{ROOT}{os.pathsep}{ROOT / 'tests'}")
 os.environ.pop("DISPLAY", None)
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """What made a run: its arguments, its functions with the plain values that they hold, and the user's source files."""
 
+import dis
 import inspect
 import sys
 from collections import deque
@@ -43,6 +44,18 @@ def words_of(code: CodeType) -> Iterator[object]:
         yield from words_of(constant) if isinstance(constant, CodeType) else [constant]
 
 
+def attributes_of(code: CodeType) -> set[str]:
+    """The names that come only after a dot, and so do not stand for a global of that name."""
+    dotted, bare = set[str](), set[str]()
+    codes = [code]
+    for each in codes:
+        codes += [x for x in each.co_consts if isinstance(x, CodeType)]
+        for step in dis.get_instructions(each):
+            if isinstance(step.argval, str):
+                (dotted if step.opname.endswith(("_ATTR", "_METHOD")) else bare).add(step.argval)
+    return dotted - bare
+
+
 class Describer:
     """Turns an object into nested lists that do not depend on addresses, paths or the order of a set."""
 
@@ -50,18 +63,20 @@ class Describer:
         self.args, self.within = args, list[int]()
         self.opaque: set[str] = set()  # the types that could not be looked into
         self.files: set[Path] = set()  # of the user's functions and classes
+        self.known: dict[int, tuple[object, str]] = {}  # by id, with the object, so that its id stays its own
 
     def __call__(self, x: object) -> object:
         if isinstance(x, PLAIN):
             return repr(x)
         if id(x) in self.within or hasattr(type(x), "total_steps"):  # arguments are compared field by field
             return None
-        if len(self.within) > MOST_DEPTH:
-            return self.give_up(x)
-        self.within.append(id(x))
-        parts = self.parts(x)
-        self.within.pop()
-        return digest(parts)
+        if id(x) not in self.known:  # many paths may lead to one object
+            if len(self.within) > MOST_DEPTH:
+                return self.give_up(x)
+            self.within.append(id(x))
+            self.known[id(x)] = x, digest(self.parts(x))
+            self.within.pop()
+        return self.known[id(x)][1]
 
     def give_up(self, x: object) -> str:
         self.opaque.add(type(x).__name__)
@@ -101,8 +116,8 @@ class Describer:
         if isinstance(x, type):
             own = {name: value for name, value in vars(x).items() if name[:2] != "__" or inspect.isfunction(value)}
             return {name: value for name, value in own.items() if name != "_abc_impl"} | {"<bases>": x.__bases__}
-        words = list(words_of(x.__code__))
-        held = {name: value for name, value in x.__globals__.items() if name in words}
+        words, attributes = list(words_of(x.__code__)), attributes_of(x.__code__)
+        held = {name: value for name, value in x.__globals__.items() if name in words and name not in attributes}
         for name, cell in zip(x.__code__.co_freevars, x.__closure__ or (), strict=True):
             with suppress(ValueError):  # it is yet to be assigned
                 held[name] = cell.cell_contents

@@ -42,7 +42,7 @@ def test_it_prunes_survives_a_kill_and_scores_its_winner_on_fresh_seeds(monkeypa
     assert winner["scores"] == [read_json(path / "summary.json")["eval_return"] for path in finals]
     assert not {read_json(path)["seed"] for path in Path("run").glob("trial-*/config.json")} & set(winner["seeds"])
     assert (winner["params"] | {"gamma": 0.9}).items() <= read_json(finals[0] / "config.json").items()
-    with pytest.raises(ValueError, match="other flags"):
+    with pytest.raises(SystemExit, match="other flags"):
         search.main([*ARGV, "--vf-coef", "1"])
 
 

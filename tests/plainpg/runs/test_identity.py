@@ -19,6 +19,7 @@ from helpers import (
 )
 from toy_envs import Count
 
+import ppo_discrete
 from benchmark.logs import find
 from benchmark.report.groups import group_runs
 from plainpg.runs.format import setting_hash
@@ -146,3 +147,27 @@ def test_an_edit_to_a_local_module_keeps_runs_apart_and_the_module_is_kept():
         python("-m", "ppo_discrete", *flags(ppo_discrete, env_id="my_env:Mine-v0", seed=seed, run_dir=f"runs/{seed}"))
         assert Path(f"runs/{seed}/source/limits.py").read_text() == f"STEPS = {steps}"
     assert seeds_by_setting("runs") == [1, 2]
+
+
+def test_a_global_counts_only_where_it_is_read_and_not_where_an_attribute_has_its_name():
+    def described(text, name):
+        return describe_functions({"on_iteration": eval(text, {"name": name})}, small(ppo_discrete))
+
+    assert described("lambda x: x.name", 1) == described("lambda x: x.name", 2)
+    for text in ("lambda x: x.name + name", "lambda x: [x.name + name for _ in x]", "lambda x: globals()['name']"):
+        assert described(text, 1) != described(text, 2)
+
+
+def test_an_object_that_many_paths_lead_to_is_read_once():
+    reads = []
+
+    class Counted(dict):
+        def items(self):
+            reads.append(1)
+            return super().items()
+
+    held = Counted(gain=1)
+    for _ in range(5):
+        held = [held] * 4
+    describe_functions({"env_fn": partial(print, held)}, small(ppo_discrete))
+    assert reads == [1]
