@@ -1,8 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = [
-#   "gymnasium[mujoco]>=1.4,<2", "numpy>=2", "tensorboard>=2.21", "torch>=2.11", "tqdm>=4.66", "tyro>=1", "wandb>=0.32"
-# ]
+# dependencies = ["gymnasium[mujoco]>=1.4,<2", "numpy>=2", "tensorboard>=2.21", "torch>=2.11",
+#                 "tqdm>=4.66", "tyro>=1", "wandb>=0.32"]
 # ///
 """Advantage actor-critic (A2C) for Discrete and Box actions.
 
@@ -271,7 +270,7 @@ class Agent:
         step.next_obs = self.encode(next_obs)  # the true successor, from before any reset
         step.terminated = as_tensor(terminated).bool()
         step.done = step.terminated.logical_or(as_tensor(truncated))
-        self.starting = step.done | ~step.live
+        self.starting = step.done if live is True else step.done | ~step.live
         self.store(step, infos)
 
     def store(self, step: Batch, infos: Extra) -> None:
@@ -501,7 +500,7 @@ class Normaliser(nn.Module):
         share, mean = len(x) / int(self.count.add_(len(x))), x.mean(0)
         shift = mean - self.mean
         earlier_variance = self.std.square().addcmul(shift, shift, value=share)
-        std = earlier_variance.lerp((x - mean).square().mean(0), share).sqrt()
+        std = earlier_variance.lerp(x.sub_(mean).square_().mean(0), share).sqrt()
         self.mean.add_(shift, alpha=share)
         self.std.copy_(std * (std > 10 * torch.finfo(x.dtype).eps * self.mean.abs()))  # less is only rounding
 
@@ -792,7 +791,7 @@ class Run:
         for extra in self.extras:
             extra.report(row)
         self.bar.update(self.agent.global_step - self.last_step)
-        self.last_step = self.agent.global_step
+        self.last_step, self.agent.latest.steps = self.agent.global_step, None  # the next rollout needs the memory
 
     def due(self, every: int) -> bool:
         step = self.agent.global_step

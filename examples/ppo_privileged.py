@@ -47,9 +47,10 @@ class Select(nn.Module):
     def __init__(self, columns: list[int]) -> None:
         super().__init__()
         self.columns = nn.Buffer(torch.tensor(columns), persistent=False)
+        self.span = slice(columns[0], columns[-1] + 1) if columns[-1] - columns[0] < len(columns) else None
 
     def forward(self, features: Tensor) -> Tensor:
-        return features.index_select(1, self.columns)
+        return features[:, self.span or self.columns]  # neighbours need no copy
 
 
 class Model(ppo.ActorCritic):

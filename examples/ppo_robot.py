@@ -19,7 +19,7 @@ from typing import Literal
 import gymnasium as gym
 import torch
 from gymnasium import Space, spaces
-from torch import Tensor
+from torch import Tensor, nn
 
 import ppo_continuous as ppo
 from examples import ppo_privileged
@@ -97,6 +97,9 @@ class Model(ppo_privileged.Model):
         self.make_outputs(len(columns), args)
         self.critic.insert(0, ppo_privileged.Select(columns))
         self.actor = actor
+        for layer in self.modules():
+            if isinstance(layer, nn.ELU):
+                layer.inplace = True  # at these sizes of batch, it saves much time and memory
 
 
 class Agent(ppo_privileged.Agent):

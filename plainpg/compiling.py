@@ -30,7 +30,8 @@ def compiled(loss: Loss, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
     """What an agent's `loss` gives for a batch."""
     agent, function = getattr(loss, "__self__", loss), getattr(loss, "__func__", None)
     if agent not in compilations:
-        compilations[agent] = Compilation(function and torch.compile(function))
+        began = time.perf_counter()  # this loads the compiler
+        compilations[agent] = Compilation(function and torch.compile(function), time.perf_counter() - began)
     compilation = compilations[agent]
     if compilation.function is None or agent in watched:
         return loss(batch)

@@ -79,7 +79,7 @@ class Direction:
         if len(self.gains) >= UPDATES:
             return
         with suppress(AttributeError, RuntimeError, ValueError):  # a user's update may keep other things
-            self.gains.append(self.gain(steps[steps.live][:MOST_SAMPLES]))
+            self.gains.append(self.gain(steps[steps.live.nonzero()[:MOST_SAMPLES].unbind(1)]))
         self.weights = [p.detach().clone() for p in self.agent.model.parameters()]
         self.buffers = {name: x.clone() for name, x in self.statistics().items()}
         is_last = len(self.gains) == UPDATES or self.agent.global_step >= self.agent.args.total_steps

@@ -69,7 +69,7 @@ class Health(Extra):
             if self.agent.rollout:
                 fields = {name: torch.stack([vars(x)[name] for x in self.agent.rollout]) for name in self.fields()}
                 require_finite(self.agent, type(self.agent.rollout[0])(**fields))
-            elif hasattr(self.agent.latest, "steps"):
+            elif getattr(self.agent.latest, "steps", None):
                 require_finite(self.agent, self.agent.latest.steps)
 
     def fields(self) -> list[str]:
