@@ -48,6 +48,8 @@ def time_to_return_rows() -> Iterator[Row]:
 
 
 def summarise(values: np.ndarray) -> str:
+    if not len(values):
+        return "not logged"
     mean, _, high = stats.mean(values)
     return with_radius(mean, high and high - mean)
 

@@ -43,7 +43,8 @@ class Health(Extra):
     def record(self, metrics: Metrics, episodes: list[Episode]) -> bool:
         self.watching.close()
         if (steps := getattr(self.agent.latest, "steps", None)) is not None and "losses/grad_norm" in metrics:
-            if not math.isfinite(sum(getattr(steps, name).sum().item() for name in SOURCES if hasattr(steps, name))):
+            floats = [x for name, x in vars(steps).items() if name in SOURCES and x.is_floating_point()]  # no pixels
+            if not math.isfinite(sum(x.sum().item() for x in floats)):
                 require_finite(self.agent, steps)
             if self.first_weights:
                 self.first_weights.check(self.warn)
