@@ -28,7 +28,7 @@ NAMES = {
     "sb3": {"ppo_continuous": "SB3 PPO", "ppo_discrete": "SB3 PPO", "pg_a2c": "SB3 A2C"},
     "zoo": {"ppo_continuous": "Zoo PPO", "ppo_discrete": "Zoo PPO"},
 }
-SEEDS = {"ours": range(31, 36), "sb3": range(31, 34), "zoo": range(31, 34)}
+SEEDS = {"ours": range(51, 56), "sb3": range(31, 34), "zoo": range(31, 34)}
 
 
 def program(side: str, script: str) -> tuple[str, list[str]]:
