@@ -61,8 +61,8 @@ class Args:
     learning_rate: float = 3e-3  # Adam's step size
     critic_learning_rate: float | None = None  # the critic's, if it should differ
     anneal_lr: bool = True  # lower the step sizes linearly to zero
-    num_envs: int = 8  # envs stepped side by side
-    num_steps: int = 32  # steps of each env in a rollout
+    num_envs: int = 4  # envs stepped side by side
+    num_steps: int = 64  # steps of each env in a rollout
     gamma: float = 0.995  # discount factor
     gae_lambda: float = 1.0  # 0 gives one-step advantages, 1 gives n-step ones
     norm_adv: bool = True  # standardise advantages across the batch
@@ -76,7 +76,7 @@ class Args:
     shared_layers: tuple[int, ...] = ()  # widths of hidden layers that feed both
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"  # follows each hidden layer
     critic_norm: bool = True  # apply LayerNorm in the critic's hidden layers
-    norm_activation: Literal["tanh", "relu"] = "relu"  # follows each LayerNorm
+    norm_activation: Literal["tanh", "relu"] = "tanh"  # follows each LayerNorm
     init_log_std: float = -0.7  # the Gaussian's first log std, where the action bounds are -1 and 1
     action_limit: float = 1e5  # action bounds of this size or more stand for none
 

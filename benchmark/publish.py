@@ -12,6 +12,7 @@ from .logs.runs import TRAINING
 from .report import plots, stats
 from .report.groups import Group, group_runs
 from .report.tables import Row, as_markdown, with_radius
+from .results.suite import UNTUNED
 
 ROOT, RESULTS = Path(__file__).parents[1], Path(__file__).with_name("results")
 TABLE = re.compile(r"(<!-- results: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -65,7 +66,8 @@ def side_by_side(groups: list[Group]) -> str:
     for ours, theirs in ppo_sides(groups):
         row = {"Env": ours.env_id, "Steps": ours.runs[0].config["total_timesteps"], "Ours": summarise(ours.scores)}
         for label, name in PEERS.items():
-            row[name[0].upper() + name[1:]] = summarise(theirs[label].scores) if label in theirs else "not run"
+            absence = "it has none" if label == ZOO and ours.env_id in UNTUNED else "not run"
+            row[name[0].upper() + name[1:]] = summarise(theirs[label].scores) if label in theirs else absence
         rows.append(row)
     return as_markdown(rows)
 

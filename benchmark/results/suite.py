@@ -22,6 +22,7 @@ CONTINUOUS = (
 )
 DISCRETE = "LunarLander-v3 CartPole-v1 Acrobot-v1 MountainCar-v0 Taxi-v4".split()
 FEW = "InvertedDoublePendulum-v5 LunarLander-v3 CartPole-v1 Acrobot-v1".split()
+UNTUNED = ["Ant-v5", "Taxi-v4"]  # the Zoo leaves these at SB3's defaults, so it has no side there
 ENVS = {"ppo_continuous": LONG + CONTINUOUS, "ppo_discrete": DISCRETE, "pg_a2c": FEW, "pg_reinforce": FEW}
 NAMES = {
     "ours": {script: script for script in ENVS},
@@ -29,6 +30,7 @@ NAMES = {
     "zoo": {"ppo_continuous": "Zoo PPO", "ppo_discrete": "Zoo PPO"},
 }
 SEEDS = {"ours": range(51, 56), "sb3": range(31, 34), "zoo": range(31, 34)}
+OWN_SEEDS = {"pg_a2c": range(61, 66)}  # in place of the side's seeds, where those have helped to choose a default
 
 
 def program(side: str, script: str) -> tuple[str, list[str]]:
@@ -48,9 +50,12 @@ def main(argv: list[str]) -> int:
     args, for_the_sweep = parser.parse_known_args(argv)  # such as --workers, --slurm or --dry-run
     done = {(x.name, x.config["env_id"], x.config["seed"]) for x in read_archive(args.archive, [])}
     for side, script in itertools.product(args.sides, ENVS):
-        name, (path, flags) = NAMES[side].get(script), program(side, script)
-        for env_id in [x for x in ENVS[script] if name and x in (args.env_ids or [x])]:
-            if not (seeds := [str(seed) for seed in SEEDS[side] if (name, env_id, seed) not in done]):
+        if script not in NAMES[side]:
+            continue
+        name, (path, flags) = NAMES[side][script], program(side, script)
+        for env_id in [x for x in ENVS[script] if x in (args.env_ids or [x])]:
+            seeds = [str(seed) for seed in OWN_SEEDS.get(name, SEEDS[side]) if (name, env_id, seed) not in done]
+            if not seeds or (side == "zoo" and env_id in UNTUNED):
                 continue
             out, steps = args.out / f"{name} {env_id}", round(args.scale * (1e6 if env_id in LONG else 3e5))
             command = ["--scripts", path, "--env-ids", env_id, "--out", str(out), "--seeds", *seeds, *for_the_sweep]

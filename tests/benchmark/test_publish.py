@@ -18,7 +18,7 @@ def test_each_row_and_each_chance_pairs_the_ppos_on_one_env():
         group("A", "pg_a2c", [0, 0, 0]),
         group("A", "SB3 A2C", [900, 900, 900]),
         group("A", "ppo_discrete", [500, 600, 700]),
-        group("only ours", "ppo_continuous", [900, 900, 900]),
+        group("Taxi-v4", "ppo_continuous", [900, 900, 900]),
         group("only theirs", "SB3 PPO", [900, 900, 900]),
         group("B", "ppo_continuous", [500, 500, 500]),
         group("B", "SB3 PPO", [500, 500, 500]),
@@ -27,7 +27,7 @@ def test_each_row_and_each_chance_pairs_the_ppos_on_one_env():
     # Three seeds with a std of 100 give 4.303 * 100 / sqrt(3) = 248.
     assert publish.side_by_side(groups).splitlines()[2:] == [
         "| A | 1,000 | 600 ± 248 | 300 ± 248 | not run |",
-        "| only ours | 1,000 | 900 ± 0 | not run | not run |",
+        "| Taxi-v4 | 1,000 | 900 ± 0 | not run | it has none |",
         "| B | 1,000 | 500 ± 0 | 500 ± 0 | 600 ± 497 |",
     ]
     untuned, tuned = publish.chances(groups).splitlines()

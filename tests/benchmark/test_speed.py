@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import parse
 
+from benchmark.results import suite
 from benchmark.speed import command as speed
 from benchmark.speed import peers
 
@@ -61,3 +62,21 @@ def test_ratios_are_taken_within_each_turn(monkeypatch, capsys):
     monkeypatch.setattr(speed.importlib.util, "find_spec", lambda name: True)
     assert speed.main(["--parts", "a2c-cartpole"]) == 0
     assert "| ours | 400 (300 to 1,600) | 0 | 2 | 3.00 (2.00 to 4.00) |" in capsys.readouterr().out
+
+
+def test_the_zoos_settings_reach_its_ppo():
+    """The figures are those of Hopper-v4 in the Zoo's hyperparams/ppo.yml."""
+    pytest.importorskip("stable_baselines3")
+    ppo = peers.make_tuned({"env_id": "Hopper-v5", "seed": 1, "device": "cpu"})
+    assert (ppo.n_envs, ppo.n_steps, ppo.batch_size, ppo.n_epochs, ppo.gae_lambda) == (1, 512, 32, 5, 0.99)
+    assert ppo.gamma == ppo.get_vec_normalize_env().gamma == 0.999
+    assert ppo.policy.log_std.tolist() == [-2] * 3 and ppo.policy.action_net.in_features == 256
+    assert ppo.policy.activation_fn is torch.nn.ReLU
+
+
+def test_the_suite_leaves_out_the_zoo_only_where_it_has_tuned_nothing():
+    pytest.importorskip("stable_baselines3")
+    from benchmark.speed.zoo import tuned
+
+    found = {env_id: tuned(env_id) for env_id in suite.LONG + suite.CONTINUOUS + suite.DISCRETE}
+    assert [env_id for env_id, zoo in found.items() if not zoo.options and zoo.num_envs == 1] == suite.UNTUNED

@@ -195,6 +195,8 @@ def test_the_suite_keeps_each_sides_runs_and_does_not_repeat_them(stub, monkeypa
     monkeypatch.setattr(suite, "SEEDS", {"ours": [31], "sb3": [31], "zoo": [31]})
     monkeypatch.setattr(suite, "ENVS", {"ppo_discrete": ["Taxi-v4"]})
     argv = ["--archive", "kept.jsonl", "--scale", "0.014"]
+    assert suite.main([*argv, "--sides", "zoo"]) == 0 and not Path("kept.jsonl").exists()  # it has nothing for Taxi
+    monkeypatch.setattr(suite, "UNTUNED", [])
     assert suite.main([*argv, "--out", "first"]) == suite.main([*argv, "--out", "second"]) == 0
     runs = read_archive(Path("kept.jsonl"), [])
     assert [run.name for run in runs] == ["ppo_discrete", "SB3 PPO", "Zoo PPO"] and not Path("second").exists()

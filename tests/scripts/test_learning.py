@@ -23,6 +23,7 @@ from helpers import (
 from pytest import approx
 from toy_envs import Count, Patience
 
+import pg_a2c
 import pg_reinforce
 import ppo_continuous
 
@@ -306,3 +307,12 @@ def test_the_defaults_climb_out_of_the_valley_where_standing_still_is_cheapest()
     options = {"env_id": "MountainCarContinuous-v0", "total_timesteps": 50_000, "anneal_lr": False, "eval_episodes": 2}
     ppo_continuous.train(ppo_continuous.Args(run_dir="run", **options))
     assert read_json("run/summary.json")["eval_return"] > 80
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [10, 14])
+def test_a2cs_defaults_find_a_goal_that_no_reward_points_to(seed):
+    """Acrobot pays -1 until the goal, or for 500 steps. With ReLU in the critic, many seeds never reach it."""
+    args = pg_a2c.Args(env_id="Acrobot-v1", total_timesteps=30_000, anneal_lr=False, seed=seed, run_dir="run")
+    pg_a2c.train(args)
+    assert read_json("run/summary.json")["train_return"] > -400

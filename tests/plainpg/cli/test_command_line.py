@@ -224,11 +224,11 @@ def test_a_run_from_python_functions_is_not_opened_without_them(script, refusal)
     assert script.load("run", model_fn).predict([1]) == agent.predict([1])
 
 
-@pytest.mark.parametrize(("envs", "budget", "steps"), [(8, 128, 16), (2, 16, 8), (16, 511, 31), (8, 256, 32)])
+@pytest.mark.parametrize(("envs", "budget", "steps"), [(8, 128, 16), (2, 16, 8), (16, 1023, 63), (4, 256, 64)])
 def test_a2cs_default_rollout_shrinks_to_a_small_budget(envs, budget, steps, capsys):
     assert pg_a2c.Args(num_envs=envs, total_timesteps=budget).num_steps == steps
-    assert (f"--num-steps is {steps}" in capsys.readouterr().out) == (steps < 32)
-    for refused in ({"total_timesteps": 8 * envs - 1}, {"total_timesteps": budget, "num_steps": 64}):
+    assert (f"--num-steps is {steps}" in capsys.readouterr().out) == (steps < 64)
+    for refused in ({"total_timesteps": 8 * envs - 1}, {"total_timesteps": budget, "num_steps": 128}):
         with pytest.raises(ValueError, match="--total-timesteps"):
             pg_a2c.Args(num_envs=envs, **refused)
 
