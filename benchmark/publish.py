@@ -12,7 +12,7 @@ from .logs.runs import TRAINING
 from .report import plots, stats
 from .report.groups import Group, group_runs
 from .report.tables import Row, as_markdown, with_radius
-from .results.suite import UNTUNED
+from .results.suite import SAME_BUDGET, UNTUNED
 
 ROOT, RESULTS = Path(__file__).parents[1], Path(__file__).with_name("results")
 TABLE = re.compile(r"(<!-- results: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -74,9 +74,12 @@ def side_by_side(groups: list[Group]) -> str:
 
 def chances(groups: list[Group]) -> str:
     """The probability of improvement over each peer, on the envs that both have run."""
+    contests = [(label, name, groups) for label, name in PEERS.items()]
+    same_budget = [group for group in groups if group.env_id in SAME_BUDGET]
+    contests.append((ZOO, "the Zoo's settings where it tuned them for our budget", same_budget))
     lines = []
-    for label, name in PEERS.items():
-        if pairs := [(x.scores, theirs[label].scores) for x, theirs in ppo_sides(groups) if label in theirs]:
+    for label, name, among in contests:
+        if pairs := [(x.scores, theirs[label].scores) for x, theirs in ppo_sides(among) if label in theirs]:
             chance, low, high = stats.probability_of_improvement([x for x, _ in pairs], [x for _, x in pairs])
             interval = "" if low is None else f" ({low:.2f} to {high:.2f})"
             lines.append(f"- **{chance:.2f}**{interval} against {name}, on {len(pairs)} envs.\n")

@@ -23,6 +23,7 @@ CONTINUOUS = (
 DISCRETE = "LunarLander-v3 CartPole-v1 Acrobot-v1 MountainCar-v0 Taxi-v4".split()
 FEW = "InvertedDoublePendulum-v5 LunarLander-v3 CartPole-v1 Acrobot-v1".split()
 UNTUNED = ["Ant-v5", "Taxi-v4"]  # the Zoo leaves these at SB3's defaults, so it has no side there
+SAME_BUDGET = ["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Swimmer-v5"]  # it has tuned these for our budget
 ENVS = {"ppo_continuous": LONG + CONTINUOUS, "ppo_discrete": DISCRETE, "pg_a2c": FEW, "pg_reinforce": FEW}
 NAMES = {
     "ours": {script: script for script in ENVS},
@@ -31,6 +32,10 @@ NAMES = {
 }
 SEEDS = {"ours": range(51, 56), "sb3": range(31, 34), "zoo": range(31, 34)}
 OWN_SEEDS = {"pg_a2c": range(61, 66)}  # in place of the side's seeds, where those have helped to choose a default
+
+
+def budget(env_id: str) -> int:
+    return 1_000_000 if env_id in LONG else 300_000
 
 
 def program(side: str, script: str) -> tuple[str, list[str]]:
@@ -57,7 +62,7 @@ def main(argv: list[str]) -> int:
             seeds = [str(seed) for seed in OWN_SEEDS.get(name, SEEDS[side]) if (name, env_id, seed) not in done]
             if not seeds or (side == "zoo" and env_id in UNTUNED):
                 continue
-            out, steps = args.out / f"{name} {env_id}", round(args.scale * (1e6 if env_id in LONG else 3e5))
+            out, steps = args.out / f"{name} {env_id}", round(args.scale * budget(env_id))
             command = ["--scripts", path, "--env-ids", env_id, "--out", str(out), "--seeds", *seeds, *for_the_sweep]
             status = sweep.main([*command, "--", f"--total-timesteps={steps}", f"--exp-name={name}", *flags])
             runs = [read_run(x.parent, [], CURVE_WINDOW) for x in sorted(out.glob("*/*/*/summary.json"))]

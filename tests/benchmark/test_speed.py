@@ -74,9 +74,11 @@ def test_the_zoos_settings_reach_its_ppo():
     assert ppo.policy.activation_fn is torch.nn.ReLU
 
 
-def test_the_suite_leaves_out_the_zoo_only_where_it_has_tuned_nothing():
+def test_the_suite_knows_where_the_zoo_has_tuned_nothing_and_where_for_our_budget():
     pytest.importorskip("stable_baselines3")
     from benchmark.speed.zoo import tuned
 
     found = {env_id: tuned(env_id) for env_id in suite.LONG + suite.CONTINUOUS + suite.DISCRETE}
     assert [env_id for env_id, zoo in found.items() if not zoo.options and zoo.num_envs == 1] == suite.UNTUNED
+    same_budget = [env_id for env_id, zoo in found.items() if zoo.options and zoo.budget == suite.budget(env_id)]
+    assert same_budget == suite.SAME_BUDGET
