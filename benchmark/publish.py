@@ -73,7 +73,8 @@ def side_by_side(groups: list[Group]) -> str:
 
 
 def chances(groups: list[Group]) -> str:
-    """The probability of improvement over each peer, on the envs that both have run."""
+    """The probability of improvement over each peer, on the envs where both have enough seeds for an interval."""
+    groups = [group for group in groups if len(group.scores) >= stats.MIN_SEEDS]
     contests = [(label, name, groups) for label, name in PEERS.items()]
     same_budget = [group for group in groups if group.env_id in SAME_BUDGET]
     contests.append((ZOO, "the Zoo's settings where it tuned them for our budget", same_budget))
@@ -81,8 +82,7 @@ def chances(groups: list[Group]) -> str:
     for label, name, among in contests:
         if pairs := [(x.scores, theirs[label].scores) for x, theirs in ppo_sides(among) if label in theirs]:
             chance, low, high = stats.probability_of_improvement([x for x, _ in pairs], [x for _, x in pairs])
-            interval = "" if low is None else f" ({low:.2f} to {high:.2f})"
-            lines.append(f"- **{chance:.2f}**{interval} against {name}, on {len(pairs)} envs.\n")
+            lines.append(f"- **{chance:.2f}** ({low:.2f} to {high:.2f}) against {name}, on {len(pairs)} envs.\n")
     return "".join(lines)
 
 

@@ -38,6 +38,8 @@ def test_each_row_and_each_chance_pairs_the_ppos_on_one_env():
 def test_the_last_chance_counts_only_envs_that_the_zoo_tuned_for_our_budget():
     ours = [group(env_id, "ppo_continuous", [2, 4, 6]) for env_id in ("Hopper-v5", "Humanoid-v5")]
     theirs = [group("Hopper-v5", "Zoo PPO", [5, 7, 9]), group("Humanoid-v5", "Zoo PPO", [1, 1, 1])]
+    ours.append(group("Swimmer-v5", "ppo_continuous", [2, 4, 6]))
+    theirs.append(group("Swimmer-v5", "Zoo PPO", [1]))  # too few seeds to count
     everywhere, same_budget = publish.chances(ours + theirs).splitlines()
     assert "**0.56**" in everywhere and "on 2 envs" in everywhere  # one pair in nine is won on Hopper, all on Humanoid
     assert "**0.11**" in same_budget and "our budget, on 1 envs" in same_budget
