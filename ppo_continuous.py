@@ -15,6 +15,7 @@ Shapes: T steps in a rollout, N envs, B samples in a batch, A dimensions in an a
 """
 
 import copy
+import io
 import json
 import math
 import os
@@ -25,48 +26,57 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
-from functools import partial
+from fractions import Fraction
 from hashlib import sha256
+from importlib import import_module
+from inspect import signature
 from itertools import pairwise, zip_longest
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
-from typing import Literal, cast
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Literal, cast
 
 import gymnasium as gym
 import numpy as np
 import torch
 import tyro
-from gymnasium import Space, spaces, wrappers
-from gymnasium.vector import SyncVectorEnv
+from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 
+if TYPE_CHECKING:
+    import wandb  # otherwise only under --track, because it takes a second
+
 try:
-    import plainpg  # Optional. It adds to this file, at the calls that name it, and replaces none of it.
+    from plainpg import additions  # Optional. It adds to this file where it is named, and replaces none of it.
+    from plainpg.additions import Flags, UserError
 except ModuleNotFoundError as missing:
     if missing.name != "plainpg":
         raise
-    plainpg = None  # type: ignore[assignment]
+    additions = None  # type: ignore[assignment]
+    Flags = object  # type: ignore[assignment, misc]
+    UserError = type("UserError", (ValueError,), {})  # type: ignore[assignment, misc]
 
-UserError: type[ValueError] = plainpg.UserError if plainpg else type("UserError", (ValueError,), {})  # for bad input
 ALGORITHM = "ppo_continuous"  # marks its checkpoints
+
 
 # ---- Arguments ----
 @dataclass
-class Args:
+class Args(Flags):  # the package's flags are for video, workers, wrappers and the like
     # Algorithm
     total_timesteps: int = 1_000_000  # env steps to train for, summed over the envs
-    learning_rate: float = 4e-4  # Adam's step size
+    learning_rate: float = 1.4e-3  # the optimiser's step size
     critic_learning_rate: float | None = None  # the critic's, if it should differ
+    optimizer: Literal["soap", "adam"] = "soap"  # SOAP is Adam in a basis that follows the gradients
+    std_rate: float = 0.4  # under SOAP, the share of the step size that the Gaussian's log std gets
     anneal_lr: bool = True  # lower the step sizes linearly to zero
     num_envs: int = 16  # envs stepped side by side
     num_steps: int = 128  # steps of each env in a rollout
     gamma: float = 0.995  # discount factor
-    gae_lambda: float = 0.9  # 0 gives one-step advantages, 1 gives n-step ones
+    gae_lambda: float = 0.85  # 0 gives one-step advantages, 1 gives n-step ones
     num_minibatches: int = 8  # gradient steps in an epoch
-    update_epochs: int = 10  # passes over each rollout
+    update_epochs: int = 4  # passes over each rollout
     recompute_advantages: bool = True  # with the newer critic, before each epoch
     clip_coef: float = 0.2  # how far the probability ratio may move from 1 and still gain
     clip_vloss: bool = False  # likewise limit how far the value moves
@@ -89,46 +99,38 @@ class Args:
     # Environment
     env_id: str = "HalfCheetah-v5"  # a Gymnasium id; module:Id imports your module first
     env_kwargs: dict = field(default_factory=dict)  # for gym.make, as JSON
-    env_wrappers: tuple[str, ...] = ()  # each like 'module:Name(size=4)', innermost first
     max_episode_steps: int | None = None  # a time limit to replace the env's own
     native_envs: bool = False  # use the env's own vector implementation
-    async_envs: bool = False  # share the envs with other processes
-    num_workers: int | None = None  # how many; by default one for each spare core
     obs_encoding: Literal["auto", "flat", "image"] = "auto"  # whether to read a Box as an image
     norm_obs: bool = True  # standardise observations, other than large images
     norm_reward: bool = True  # scale returns to a size of 1; logs keep the env's units
     action_masks: bool = True  # if the env offers a mask of discrete actions, take only those that it allows
 
     # Run
-    exp_name: str = Path(__file__).stem  # names the run
+    exp_name: str = field(default_factory=lambda: program_name())  # names the run
     seed: int = 1  # every random stream derives from it
     torch_deterministic: bool = True  # use cuDNN's repeatable kernels
     cuda: bool = False  # use the GPU, if any; small networks are faster on the CPU
     device: str | None = None  # use exactly this device, such as cuda:1
-    compile: bool = False  # compile the loss; needs a C++ compiler
     run_dir: str | None = None  # by default a new folder in runs/
+    resume: str | None = None  # continue this run, with its own arguments
     save_model: bool = True  # write checkpoints
     checkpoint_every: int = 100_000  # env steps between checkpoints; 0: at the end
     log_every: int = 5_000  # env steps between rows of metrics; 0: at the end
     eval_every: int = 100_000  # env steps between evaluations; 0: at the end
     eval_episodes: int = 10  # episodes in an evaluation
     eval_deterministic: bool = True  # evaluate the most likely actions, not samples
-    eval_envs: dict = field(default_factory=dict)  # also evaluate with these env kwargs: {"heavy": {"g": 15}}
-    capture_video: bool = False  # film an episode at each evaluation
     track: bool = False  # also log to Weights & Biases
     wandb_project_name: str = field(default_factory=lambda: os.getenv("WANDB_PROJECT", "plainpg"))  # its project
     wandb_entity: str | None = None  # the W&B user or team
     wandb_group: str | None = None  # by default one for each setting
-    log_info: tuple[str, ...] = ()  # info keys to sum over each episode
-    resume: str | None = None  # continue this run; --total-timesteps extends it
-    init_from: str | None = None  # start from this run's weights
-    evaluate: str | None = None  # score this run, or its best.pt
-    render: bool = False  # with --evaluate, show the episodes
+    typed: tyro.conf.Suppress[tuple[str, ...]] = ()  # no flag: the fields that the command line named
 
     def __post_init__(self) -> None:
-        self.typed: list[str] = []  # the fields that the command line named
-        if plainpg:
-            plainpg.check_args(self)
+        if additions:
+            super().__post_init__()  # checks the range of each flag
+        require(self.num_envs > 0, "--num-envs must be at least 1.")
+        require(0 < self.num_steps <= 1_000_000, "--num-steps must be from 1 to 1,000,000.")
 
     @property
     def batch_size(self) -> int:
@@ -138,34 +140,45 @@ class Args:
     def total_steps(self) -> int:
         return int(self.total_timesteps // self.batch_size * self.batch_size)  # whole batches
 
+
 def make_env(args: Args, training: bool = True) -> gym.Env | gym.vector.VectorEnv:
     """Wrappers of your own go here. `training` is False for evaluation and video."""
+    kwargs = dict(args.env_kwargs)
+    if args.max_episode_steps:
+        kwargs["max_episode_steps"] = args.max_episode_steps
     if args.native_envs:
-        return gym.make_vec(args.env_id, args.num_envs, "vector_entry_point", **args.env_kwargs)
-    return gym.make(args.env_id, args.max_episode_steps, **args.env_kwargs)
+        return gym.make_vec(args.env_id, args.num_envs, "vector_entry_point", **kwargs)
+    return gym.make(args.env_id, **kwargs)
+
 
 # ---- The algorithm ----
 Rows = Sequence | np.ndarray | Tensor | dict  # an entry for each env, in a list or a vector env's batch
 Extra = Rows | None
 Metrics = dict[str, float]
+Parts = dict[str, Tensor]  # of a loss, for the logs
 Function = Callable | None
+
 
 def train(
     args: Args,
     env_fn: Function = None,
-    model_fn: Callable[..., "ActorCritic"] | None = None,
-    on_iteration: Callable[["Agent", Metrics], object] | None = None,
-    agent_fn: Callable[..., "Agent"] | None = None,
-    eval_env_fn: Callable | dict[str, Callable] | None = None,
+    model_fn: Function = None,
+    on_iteration: Function = None,
+    agent_fn: Function = None,
+    eval_env_fn: Function | dict = None,
 ) -> "Agent":
     """Train an agent. The functions replace the env, the networks or the agent."""
     functions = dict(env_fn=env_fn, model_fn=model_fn, agent_fn=agent_fn, eval_env_fn=eval_env_fn)
-    with plainpg.guarded(args) if plainpg else ExitStack() as cleanup:
+    with additions.supervise(args, functions) if additions else ExitStack() as cleanup:
         args, saved = settle_args(args, functions)  # a resumed run brings its own
-        cleanup.enter_context(own_streams(derive_seed(args.seed, "globals"), torch.device("cpu")))
+        cleanup.enter_context(own_streams(derive_seed(args.seed, "globals")))
         envs = cleanup.enter_context(closing(make_envs(env_fn, args)))
-        agent = make_agent(args, functions, saved, envs)
-        run = Run(agent, functions | {"on_iteration": on_iteration}, saved if args.resume else {}, cleanup)
+        for name, value in envs.fixed_args.items():
+            setattr(args, name, value)
+        agent = make_agent((envs.observation_space, envs.action_space), args, functions, saved)
+        agent.envs = envs
+        run = Run(agent, functions, saved, on_iteration)
+        run.start(cleanup)
         while agent.global_step < args.total_steps:
             if args.anneal_lr:
                 agent.anneal(agent.global_step / args.total_steps)
@@ -174,13 +187,16 @@ def train(
         run.finish()
     return agent
 
+
 def collect(agent: "Agent", envs: "Envs") -> None:
     """Play one rollout. T is `num_steps`, or more if envs spend steps on resets."""
+    agent.starting = as_tensor(envs.starting)  # they may have been reset since the last one
     goal = (agent.global_step // agent.args.batch_size + 1) * agent.args.batch_size
     while agent.global_step < goal:
         actions = agent.act(envs.obs, envs.masks())
         reward, next_obs, terminated, truncated, live, infos = envs.step(actions)
         agent.observe(reward, next_obs, terminated, truncated, live, infos)
+
 
 class Batch(SimpleNamespace):
     """Named tensors that share their first axes: a `step` is (N, ...), `steps` are (T, N, ...), a `batch` (B, ...)."""
@@ -188,8 +204,9 @@ class Batch(SimpleNamespace):
     def __getitem__(self, index: object) -> "Batch":
         return self.map(lambda x: x[index])
 
-    def map(self, function: Callable) -> "Batch":
-        return Batch(**{name: function(x) for name, x in vars(self).items()})
+    def map(self, function: Callable, *inputs: object) -> "Batch":
+        return Batch(**{name: function(x, *inputs) for name, x in vars(self).items()})
+
 
 def compute_gae(steps: Batch, value: Tensor, next_value: Tensor, gamma: float, lam: float) -> Tensor:
     """Generalised advantage estimates (Schulman et al., 2016), (T, N).
@@ -201,6 +218,7 @@ def compute_gae(steps: Batch, value: Tensor, next_value: Tensor, gamma: float, l
     decay = gamma * lam * ~steps.done
     return running_sums(td_error.flip(0), decay.flip(0)).flip(0)
 
+
 def running_sums(x: Tensor, decay: Tensor, start: Tensor | None = None) -> Tensor:
     """sums[t] = x[t] + decay[t] * sums[t - 1]"""
     sums = [torch.zeros_like(x[0]) if start is None else start]
@@ -208,7 +226,8 @@ def running_sums(x: Tensor, decay: Tensor, start: Tensor | None = None) -> Tenso
         sums.append(x_t.addcmul(decay_t, sums[-1]))
     return torch.stack(sums[1:])
 
-def compute_loss(policy: "Policy", value: Tensor, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+
+def compute_loss(policy: "Policy", value: Tensor, batch: Batch, args: Args) -> tuple[Tensor, Parts]:
     """The loss to minimise, and its parts for the logs."""
     # The lesser of the two terms gives no gain for pushing the ratio outside 1 ± clip_coef.
     log_ratio = policy.log_prob(batch.action) - batch.old_log_prob
@@ -232,6 +251,7 @@ def compute_loss(policy: "Policy", value: Tensor, batch: Batch, args: Args) -> t
         parts["losses/clipfrac"] = (ratio != clipped_ratio).float().mean()
     return loss, parts
 
+
 class Agent:
     """Call `act` and `observe` in turn, and `update` now and then. Whatever you set on it is saved with it."""
 
@@ -240,36 +260,40 @@ class Agent:
     run_dir: Path
 
     def __init__(self, observation_space: Space, action_space: Space, args: Args, model: "ActorCritic | None" = None):
-        self.observation_space, self.action_space, self.args = observation_space, action_space, args
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.args = args
         self.device = torch.device(args.device or ("cuda" if args.cuda and torch.cuda.is_available() else "cpu"))
         self.encode = make_encoder(observation_space, args)
-        (torch.default_generator if self.device.type == "cpu" else torch).manual_seed(derive_seed(args.seed, "agent"))
+        seed_torch(derive_seed(args.seed, "agent"), self.device)
         self.model = (model or ActorCritic(observation_space, action_space, args)).to(self.device)
         self.added = nn.ModuleList()  # by `learn`
-        self.optimizer: torch.optim.Optimizer = torch.optim.Adam(self.groups(), eps=1e-5, fused=True)
-        self.global_step, self.uses_masks = 0, False
+        self.optimizers = [make_optimizer(self.groups(), args)]
+        self.global_step = 0
+        self.uses_masks = False
+        self.awaiting: Batch | None = None  # what `act` did, until `observe` learns the outcome
         self.rollout: list[Batch] = []  # the steps since the last update
-        self.awaiting = Batch()  # what `act` did, until `observe` learns the outcome
-        self.latest = SimpleNamespace()  # the `steps` of the last update, and the `episodes` of the last evaluation
+        self.latest: Batch | None = None  # the steps of the last update, for checks
         self.starting = torch.zeros(0, dtype=torch.bool)  # which envs' next observation begins an episode
         self.running_return = torch.zeros((), device=self.device)  # of each env's episode so far, discounted
 
     def act(self, obs: Rows, masks: Extra = None) -> Rows:
         """Sample an action for each of N envs. A step stays on the device where the envs made it, until the update."""
         require(not self.rollout or self.uses_masks == (masks is not None), "Give masks at every step, or at none.")
+        self.uses_masks = masks is not None
         step = self.new_step(obs, masks)
-        if len(self.starting) == len(step.obs):
+        if self.starting.shape == step.first.shape:
             step.first = self.starting.to(step.obs.device)
         with torch.inference_mode():
             step.action = self.policy(step, training=True).sample()  # kept as sampled, not as fitted to the env
-        self.awaiting, self.uses_masks = step, masks is not None
+        self.awaiting = step
         return in_kind(self.model.head.to_env(step.action), obs)
 
     def new_step(self, obs: Rows, masks: Extra) -> Batch:
         step = Batch(obs=self.encode(obs))
-        step.first = step.obs.new_ones(len(step.obs), dtype=torch.bool)
+        step.first = step.obs.new_ones(step.obs.shape[0], dtype=torch.bool)
         if masks is not None:
-            step.allowed = read_masks(masks, self.model.head.options.to(step.obs.device))  # type: ignore
+            step.allowed = read_masks(masks, cast(Tensor, self.model.head.options).to(step.obs.device))
         return step
 
     def policy(self, step: Batch, training: bool) -> "Policy":
@@ -279,16 +303,24 @@ class Agent:
         self, reward: Rows, next_obs: Rows, terminated: Rows, truncated: Rows, live: object = True, infos: Extra = None
     ) -> None:
         """Note what the last actions led to. Envs that are not `live` only reset or waited, and teach nothing."""
-        require(vars(self.awaiting), "Call act() before each observe().")
-        step, n, self.awaiting = self.awaiting, len(self.awaiting.obs), Batch()
-        require(not self.rollout or n == len(self.starting), f"This agent drives {len(self.starting)} envs, not {n}.")
-        step.live = torch.ones_like(step.first) if live is True else as_tensor(live).bool().expand(n)
-        self.global_step += n if live is True else int(step.live.sum())
+        step = self.awaiting
+        if step is None:
+            raise UserError("Call act() before each observe().")
+        self.awaiting = None
+        n = step.obs.shape[0]
+        require(not self.rollout or self.starting.shape == (n,), "Keep to one number of envs until the next update.")
         step.reward = as_tensor(reward).float().reshape(n)
         step.next_obs = self.encode(next_obs)  # the true successor, from before any reset
         step.terminated = as_tensor(terminated).bool()
         step.done = step.terminated.logical_or(as_tensor(truncated))
-        self.starting = step.done if live is True else step.done | ~step.live
+        if live is True:  # as below, but it need not wait for the device
+            step.live = torch.ones_like(step.first)
+            self.global_step += n
+            self.starting = step.done
+        else:
+            step.live = as_tensor(live).bool().expand(n)
+            self.global_step += int(step.live.sum())
+            self.starting = step.done | ~step.live
         self.store(step, infos)
 
     def store(self, step: Batch, infos: Extra) -> None:
@@ -299,7 +331,8 @@ class Agent:
         """Learn from the steps since the last update."""
         if not any(step.live.any() for step in self.rollout):
             return {}
-        steps, self.rollout = stack(self.rollout).map(self.tensor), []
+        steps = stack(self.rollout).map(self.tensor)
+        self.rollout = []
         steps.reward = self.rewards(steps)
         steps.old_log_prob, steps.old_value = self.scan(self.assess, steps)
         history = []
@@ -308,7 +341,7 @@ class Agent:
                 self.estimate(steps, steps.old_value)
             elif self.args.recompute_advantages:
                 self.estimate(steps, self.scan(self.values, steps))
-            for batch in self.minibatches(steps.map(lambda x: x.flatten(0, 1)), steps):
+            for batch in self.minibatches(steps.map(torch.flatten, 0, 1), steps):
                 history.append(self.gradient_step(batch))
             if self.args.target_kl is not None and history[-1]["losses/approx_kl"] > self.args.target_kl:
                 break
@@ -316,7 +349,8 @@ class Agent:
 
     def rewards(self, steps: Batch) -> Tensor:
         """The rewards to learn from, divided by the return's size so that one learning rate suits any env."""
-        normaliser, reward = self.model.return_normaliser, steps.reward
+        normaliser = self.model.return_normaliser
+        reward = steps.reward
         if self.args.norm_reward:
             reward = normaliser.limit(reward, 0, normaliser.rms())
             start = self.running_return if self.running_return.shape == reward[0].shape else None
@@ -331,68 +365,82 @@ class Agent:
         return torch.stack([policy.log_prob(batch.action), value])
 
     def values(self, batch: Batch) -> Tensor:
+        """The critic: advantages, bootstraps and `value` all ask it. `forward` must give the same."""
         return self.model.value(batch.obs)
 
     def estimate(self, steps: Batch, value: Tensor) -> None:
         """Set each step's `advantage`, and the critic's `target`."""
-        next_value = self.next_values(steps, value, self.model.value)
-        advantage = compute_gae(steps, value, next_value, self.args.gamma, self.args.gae_lambda)
-        steps.target = value + advantage
-        steps.advantage = standardise(advantage, steps.live) if self.args.norm_adv else advantage
+        next_value = self.next_values(steps, value, self.values)
+        steps.advantage = compute_gae(steps, value, next_value, self.args.gamma, self.args.gae_lambda)
+        steps.target = value + steps.advantage
+        if self.args.norm_adv:
+            steps.advantage = standardise(steps.advantage, steps.live)
 
-    def next_values(self, steps: Batch, value: Tensor, critic: Callable[[Tensor], Tensor]) -> Tensor:
+    def next_values(self, steps: Batch, value: Tensor, critic: Callable[[Batch], Tensor]) -> Tensor:
         """The values of `steps.next_obs`. Most are the following step's `obs`, and have been valued already."""
+        differs = (steps.next_obs[:-1] != steps.obs[1:]).flatten(2).any(2)
         unseen = torch.ones_like(steps.done)
-        unseen[:-1] = steps.done[:-1] | (steps.next_obs[:-1] != steps.obs[1:]).flatten(2).any(2)
+        unseen[:-1] = steps.done[:-1] | differs
         next_value = value.roll(-1, dims=0)
-        next_value[unseen] = self.scan(lambda batch: critic(batch.obs), Batch(obs=steps.next_obs[None, unseen]))[0]
+        next_value[unseen] = self.scan(critic, Batch(obs=steps.next_obs[None, unseen]))[0]
         return next_value
 
     def minibatches(self, samples: Batch, steps: Batch) -> Iterator[Batch]:
         """Every live sample once, shuffled, in near-equal parts of at least two."""
         rows = steps.live.flatten().nonzero().flatten()
         order = rows[torch.randperm(len(rows), device=self.device)]
-        for part in order.tensor_split(max(1, min(self.args.num_minibatches, len(rows) // 2))):
-            yield samples.map(partial(torch.index_select, dim=0, index=part))  # as samples[part], but faster
+        count = max(1, min(self.args.num_minibatches, len(rows) // 2))
+        for part in order.tensor_split(count):
+            yield samples.map(torch.index_select, 0, part)  # as samples[part], but faster
 
-    def gradient_step(self, batch: Batch) -> dict[str, Tensor]:
-        self.optimizer.zero_grad()
-        loss, parts = package("--compile").compiled(self.loss, batch) if self.args.compile else self.loss(batch)
+    def gradient_step(self, batch: Batch) -> Parts:
+        compiled = additions.compiled(self) if additions else None  # None without --compile
+        if compiled and compiled.is_whole:  # only while this method, the clipping and the optimiser are unedited
+            return compiled.gradient_step(batch)
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+        loss, parts = compiled.loss(batch) if compiled else self.loss(batch)
         loss.backward()
         parts["losses/grad_norm"] = self.clip_gradients()
-        self.optimizer.step()
+        for optimizer in self.optimizers:
+            optimizer.step()
         return {name: self.tensor(x).detach() for name, x in parts.items()}
 
-    def loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, batch: Batch) -> tuple[Tensor, Parts]:
         policy, value = self.forward(batch)
-        return compute_loss(policy, value, batch, self.args)
+        loss, parts = compute_loss(policy, value, batch, self.args)
+        if hasattr(policy, "log_std"):
+            parts["charts/policy_std"] = policy.log_std.detach().exp().mean()
+        return loss, parts
 
     def forward(self, batch: Batch) -> tuple["Policy", Tensor]:
+        """The policy and the values that the loss trains, from one pass through any layers that they share."""
         policy, value = self.model(batch.obs)
         return masked(policy, batch), value
 
     def clip_gradients(self) -> Tensor:
         """Clip each added network's gradient apart from the model's, so neither shrinks the other."""
-        limit, own = self.args.max_grad_norm or math.inf, []
-        for i, group in enumerate(self.optimizer.param_groups):
-            if i > 0 and set(group["params"]).isdisjoint(self.model.parameters()):
+        limit = self.args.max_grad_norm or math.inf
+        first, *others = self.all_groups()
+        own = list(first["params"])
+        for group in others:
+            if set(group["params"]).isdisjoint(self.model.parameters()):
                 nn.utils.clip_grad_norm_(group["params"], limit)
             else:
                 own += group["params"]
         return nn.utils.clip_grad_norm_(own, limit)
 
-    def conclude(self, steps: Batch, history: list[dict[str, Tensor]]) -> Metrics:
+    def conclude(self, steps: Batch, history: list[Parts]) -> Metrics:
         """Gives the update's metrics. They leave the device only now, so that no gradient step waits."""
-        self.latest.steps, target = steps, steps.target[steps.live]
+        self.latest = steps
         if self.model.obs_normaliser:  # only now: the update had to see the observations as the acting policy did
             self.model.obs_normaliser.update(steps.obs[steps.live])
-        names = {name: None for parts in history for name in parts}
-        metrics = {name: torch.stack([x[name] for x in history if name in x]).float().mean().item() for name in names}
+        metrics = average(history)
         require(math.isfinite(sum(metrics.values())), f"NaN or infinite loss or gradient at step {self.global_step}.")
-        spread, error = (x.var(correction=0).item() for x in (target, target - steps.old_value[steps.live]))
-        metrics |= {"losses/explained_variance": 1 - error / spread} if spread > 0 else {}
-        if isinstance(log_std := getattr(self.model.head, "log_std", None), Tensor):
-            metrics["charts/policy_std"] = log_std.exp().mean().item()
+        target = steps.target[steps.live]
+        error = target - steps.old_value[steps.live]
+        if spread := target.var(correction=0).item():
+            metrics["losses/explained_variance"] = 1 - error.var(correction=0).item() / spread
         return metrics | {"charts/learning_rate": self.learning_rate}
 
     @torch.no_grad()
@@ -403,15 +451,18 @@ class Agent:
         step.first &= as_tensor(first).to(step.obs.device)
         with self.eval_mode():
             policy = self.policy(step, training=False)
-        return in_kind(self.model.head.to_env(policy.mode() if deterministic else policy.sample()), obs)
+        action = policy.mode() if deterministic else policy.sample()
+        return in_kind(self.model.head.to_env(action), obs)
 
     def predict(self, obs: object, deterministic: bool = True, mask: object = None, first: bool = False) -> np.ndarray:
-        return cast(np.ndarray, self.predict_batch([obs], deterministic, None if mask is None else [mask], first))[0]
+        masks = None if mask is None else [mask]
+        return cast(np.ndarray, self.predict_batch([obs], deterministic, masks, first))[0]
 
     def value(self, obs: object) -> float:
         """The discounted return the critic expects, in the env's reward units."""
         with self.eval_mode():
-            return (self.model.value(self.tensor(self.encode([obs]))) * self.model.return_normaliser.rms()).item()
+            scaled = self.values(Batch(obs=self.tensor(self.encode([obs]))))
+        return (scaled * self.model.return_normaliser.rms()).item()
 
     def learn(self, module: nn.Module, lr: float | None = None) -> nn.Module:
         """Move a network of your own to the device, train it, and save it."""
@@ -422,17 +473,38 @@ class Agent:
 
     def groups(self) -> list[dict]:
         """The model's parameters and their rates, as any optimiser takes them."""
-        trained = [p for p in self.model.parameters() if p.requires_grad]
-        apart = set() if self.args.critic_learning_rate is None else set(self.model.critic.parameters())
-        others = {"params": [p for p in trained if p not in apart], "lr": self.args.learning_rate}
-        critic = {"params": [p for p in trained if p in apart], "lr": self.args.critic_learning_rate}
-        return [others, critic] if apart else [others]
+        trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        apart = []
+        if self.args.critic_learning_rate is not None:
+            critic = [trained.pop(name) for name in list(trained) if name.startswith("critic.")]
+            apart.append({"params": critic, "lr": self.args.critic_learning_rate})
+        if self.args.optimizer == "soap":  # at the full rate, it stops exploring before it finds a sparse reward
+            stds = [trained.pop(name) for name in list(trained) if name.endswith("log_std")]
+            apart.append({"params": stds, "lr": self.args.std_rate * self.args.learning_rate})
+        return [{"params": list(trained.values()), "lr": self.args.learning_rate}, *apart]
+
+    def all_groups(self) -> list[dict]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self.optimizers[0]
+
+    @optimizer.setter
+    def optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizers[0] = optimizer
 
     def anneal(self, progress: float) -> None:
-        """Lower the rates linearly to zero. One that anything else has set, a scheduler say, is left to it."""
-        for group in self.optimizer.param_groups:
-            if group["lr"] == group.get("annealed_lr", group["lr"]):
-                group["lr"] = group["annealed_lr"] = group.setdefault("initial_lr", group["lr"]) * (1 - progress)
+        """Lower the rates linearly to zero, but for those that a scheduler has or that anything else has set."""
+        scheduled = [x.optimizer for x in vars(self).values() if isinstance(x, torch.optim.lr_scheduler.LRScheduler)]
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                has_scheduler = optimizer in scheduled or "initial_lr" in group  # most leave that mark
+                was_set = group["lr"] != group.get("annealed_lr", group["lr"])
+                if not (has_scheduler or was_set):
+                    group.setdefault("full_lr", group["lr"])
+                    group["lr"] = group["full_lr"] * (1 - progress)
+                    group["annealed_lr"] = group["lr"]
 
     @property
     def learning_rate(self) -> float:
@@ -440,11 +512,15 @@ class Agent:
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
-        """Other groups, such as the critic's, keep their proportion to the first."""
-        initial = [group.setdefault("initial_lr", group["lr"]) for group in self.optimizer.param_groups]
-        rates = [rate, *(x * rate / initial[0] if initial[0] else x for x in initial[1:])]
-        for group, lr in zip(self.optimizer.param_groups, rates, strict=True):
-            group.update(lr=float(lr), annealed_lr=None)
+        """Other groups, such as the critic's, keep their proportion to the first. Annealing stops."""
+        first, *others = self.all_groups()
+        for group in (first, *others):
+            group.setdefault("full_lr", group["lr"])
+            group["annealed_lr"] = None
+        first["lr"] = float(rate)
+        if first["full_lr"]:
+            for group in others:
+                group["lr"] = group["full_lr"] * float(rate) / first["full_lr"]
 
     def state_dict(self) -> dict:
         return {name: pack(x) for name, x in vars(self).items() if name not in self.UNSAVED}
@@ -456,9 +532,10 @@ class Agent:
     def eval_mode(self) -> ExitStack:
         """Turns dropout and batch statistics off, until it is left. What was off already stays so."""
         restore = ExitStack()
-        for module in [part for x in vars(self).values() if isinstance(x, nn.Module) for part in x.modules()]:
-            restore.callback(vars(module).update, training=module.training)
-            vars(module).update(training=False)
+        for network in vars(self).values():
+            for module in network.modules() if isinstance(network, nn.Module) else ():
+                restore.callback(vars(module).update, training=module.training)
+                vars(module).update(training=False)
         return restore
 
     def tensor(self, x: Rows | float) -> Tensor:
@@ -467,12 +544,15 @@ class Agent:
     @torch.no_grad()
     def scan(self, function: Callable[[Batch], Tensor], steps: Batch) -> Tensor:
         """Apply a function from B samples to (..., B) to a whole rollout, in pieces, and give (..., T, N)."""
-        samples, size = steps.map(lambda x: x.flatten(0, 1)), 4096 if isinstance(self.encode, Encoder) else 256
+        samples = steps.map(torch.flatten, 0, 1)
+        size = self.encode.most_rows
         outputs = [function(samples[i : i + size]) for i in range(0, len(samples.obs), size)]
         return torch.cat(outputs, -1).unflatten(-1, steps.obs.shape[:2])
 
+
 # ---- Networks ----
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
+
 
 class ActorCritic(nn.Module):
     """observation -> normaliser -> trunk -> (actor -> head -> policy, critic -> value)"""
@@ -483,17 +563,20 @@ class ActorCritic(nn.Module):
         self.obs_normaliser = Normaliser(encoder.shape, encoder.dtype == torch.double) if encoder.standardised else None
         self.return_normaliser = Normaliser(())
         self.head = head or make_head(action_space, args)
-        cnn: list = [] if isinstance(encoder, Encoder) else [encoder.cnn(self.obs_normaliser, layer_init)]
-        shared = [cnn[0].num_features if cnn else encoder.shape[0], *args.shared_layers]
-        self.trunk, self.num_features = nn.Sequential(*cnn, *mlp(shared, args.activation)), shared[-1]
+        widths = [encoder.num_features, *args.shared_layers]
+        self.trunk = nn.Sequential(*encoder.cnns(self.obs_normaliser, layer_init), *mlp(widths, args.activation))
+        self.num_features = widths[-1]
         self.make_outputs(self.num_features, args)
 
     def make_outputs(self, inputs: int, args: Args) -> None:
-        actor, critic = [inputs, *args.actor_layers], [inputs, *args.critic_layers]
-        actor_output = layer_init(nn.Linear(actor[-1], self.head.num_inputs), gain=0.01)  # so all states start alike
-        self.actor = nn.Sequential(*mlp(actor, args.activation), actor_output)
-        critic_hidden = mlp(critic, args.activation, args.critic_norm, args.norm_activation)
-        self.critic = nn.Sequential(*critic_hidden, layer_init(nn.Linear(critic[-1], 1), gain=1))
+        widths = [inputs, *args.actor_layers]
+        output = layer_init(nn.Linear(widths[-1], self.head.num_inputs), gain=0.01)  # so all states start alike
+        self.actor = nn.Sequential(*mlp(widths, args.activation), output)
+
+        widths = [inputs, *args.critic_layers]
+        activation = args.norm_activation if args.critic_norm else args.activation
+        hidden = mlp(widths, activation, args.critic_norm)
+        self.critic = nn.Sequential(*hidden, layer_init(nn.Linear(widths[-1], 1), gain=1))
 
     def features(self, obs: Tensor) -> Tensor:
         if obs.ndim == 2 and self.obs_normaliser:  # a lone image is left for its CNN to scale
@@ -510,13 +593,17 @@ class ActorCritic(nn.Module):
         features = self.features(obs)
         return self.head(self.actor(features)), self.critic(features).flatten()
 
-def mlp(widths: list[int], activation: str, norm: bool = False, after_norm: str = "relu") -> list[nn.Module]:
+
+def mlp(widths: list[int], activation: str, norm: bool = False) -> list[nn.Module]:
     """Hidden layers from widths[0] inputs to widths[-1] features."""
     layers = []
     for inputs, outputs in pairwise(widths):
         layers.append(layer_init(nn.Linear(inputs, outputs)))
-        layers += [nn.LayerNorm(outputs), ACTIVATIONS[after_norm]()] if norm else [ACTIVATIONS[activation]()]
+        if norm:
+            layers.append(nn.LayerNorm(outputs))
+        layers.append(ACTIVATIONS[activation]())
     return layers
+
 
 def layer_init(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
     nn.init.orthogonal_(layer.weight, gain)
@@ -524,8 +611,11 @@ def layer_init(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.M
         nn.init.zeros_(layer.bias)
     return layer
 
+
 class Normaliser(nn.Module):
     """Standardises by the mean and std of all that `update` has seen. Both are saved with the weights."""
+
+    clip = 10
 
     def __init__(self, shape: tuple[int, ...], double: bool = False) -> None:
         super().__init__()
@@ -535,11 +625,13 @@ class Normaliser(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         std = self.std.masked_fill(self.std.logical_not(), 0.1)  # for an input that has never varied
-        return (x - self.mean).div_(std).clamp_(-10, 10).float()
+        return (x - self.mean).div_(std).clamp_(-self.clip, self.clip).float()
 
     def update(self, x: Tensor) -> None:
         x = self.limit(x.to(self.mean.dtype), self.mean, self.std)
-        share, mean = len(x) / int(self.count.add_(len(x))), x.mean(0)
+        self.count.add_(len(x))
+        share = len(x) / int(self.count)
+        mean = x.mean(0)
         shift = mean - self.mean
         earlier_variance = self.std.square().addcmul(shift, shift, value=share)
         std = earlier_variance.lerp(x.sub_(mean).square_().mean(0), share).sqrt()
@@ -554,6 +646,7 @@ class Normaliser(nn.Module):
     def rms(self) -> Tensor:
         """The root mean square: unlike the std, it gives a size to what never varies."""
         return torch.hypot(self.mean, self.std).clamp(min=1e-12)
+
 
 @dataclass
 class Gaussian:
@@ -574,33 +667,50 @@ class Gaussian:
         return (-0.5 * z.square() - (self.log_std + 0.5 * math.log(2 * math.pi))).sum(-1)
 
     def entropy(self) -> Tensor:
-        return torch.broadcast_tensors(self.log_std + 0.5 * math.log(2 * math.pi * math.e), self.mean)[0].sum(-1)
+        each, _ = torch.broadcast_tensors(self.log_std + 0.5 * math.log(2 * math.pi * math.e), self.mean)
+        return each.sum(-1)
+
+    def kl(self, other: "Gaussian") -> Tensor:
+        log_ratio = self.log_std - other.log_std
+        z = (self.mean - other.mean) / other.log_std.exp()
+        return (0.5 * (z.square() + torch.expm1(2 * log_ratio)) - log_ratio).sum(-1)
+
 
 class GaussianHead(nn.Module):
     """Makes the actor's output the mean of a Gaussian, and maps actions from [-1, 1] onto the env's bounds."""
 
     def __init__(self, space: spaces.Box, args: Args) -> None:
         super().__init__()
-        self.shape, self.dtype, self.num_inputs = space.shape, getattr(torch, str(space.dtype)), math.prod(space.shape)
+        self.shape = space.shape
+        self.dtype = getattr(torch, str(space.dtype))
+        self.num_inputs = math.prod(space.shape)
         self.log_std = nn.Parameter(torch.full((self.num_inputs,), float(args.init_log_std)))
+
         # Where a bound is missing, or is so large that it stands for none, the policy's units are the env's.
-        low, high = space.low.astype(float), space.high.astype(float)
-        has_low, has_high = low > -args.action_limit, high < args.action_limit
-        low = np.where(has_low, low, np.where(has_high, high - 2, -1))
+        low = space.low.astype(float)
+        high = space.high.astype(float)
+        has_high = high < args.action_limit
+        low = np.where(low > -args.action_limit, low, np.where(has_high, high - 2, -1))
         high = np.where(has_high, high, low + 2)
         scales = torch.tensor(np.array([(high + low) / 2, (high - low) / 2, space.low, space.high]))
-        self.scales = nn.Buffer(scales.float() if "mps" in str(args.device) else scales, persistent=False)
+        self.scales = nn.Buffer(scales.to(finest_float(args)), persistent=False)
 
     def forward(self, output: Tensor) -> Gaussian:
-        return Gaussian(output, self.log_std)
+        return Gaussian(output, self.log_std.clone())  # a copy, so that an update leaves this policy as it is
 
     def to_env(self, action: Tensor) -> Tensor:
         centre, radius, low, high = self.scales.unbind()
         action = centre + radius * action.reshape(-1, *self.shape)
-        return (action if self.dtype.is_floating_point else action.round()).clamp(low, high).to(self.dtype)
+        if not self.dtype.is_floating_point:
+            action = action.round()
+        if action.is_mps:  # which has no float64
+            return action.clamp(low, high).cpu().to(self.dtype)
+        return action.clamp(low, high).to(self.dtype)
+
 
 Policy = Gaussian
 Head = GaussianHead
+
 
 def make_head(space: Space, args: Args) -> Head:
     if isinstance(space, spaces.Box):
@@ -608,73 +718,164 @@ def make_head(space: Space, args: Args) -> Head:
     fix = "examples/ppo_mixed_actions.py" if isinstance(space, spaces.Dict | spaces.Tuple) else "ppo_discrete.py"
     raise UserError(f"This script does not take {type(space).__name__} actions. Use {fix}.")
 
+
 def read_masks(masks: Rows, options: Tensor) -> Tensor:
     """(N, A, K), from each env's mask, which lists the options of all choices in turn."""
     if not isinstance(masks, Tensor):
-        masks = [np.hstack(mask) if np.ndim(mask[0]) else mask for mask in masks]
-        is_right = all(len(mask) == options.sum() and set(mask) <= {0, 1} for mask in masks)
-        require(is_right, f"An action mask must have {options.sum()} entries: booleans, or 0 and 1.")
+        size = int(options.sum())
+        masks = [np.hstack(mask) if np.ndim(mask[0]) else np.asarray(mask) for mask in masks]
+        is_right = all(len(mask) == size and set(mask.tolist()) <= {0, 1} for mask in masks)
+        require(is_right, f"An action mask must have {size} entries: booleans, or 0 and 1.")
     allowed = options.expand(len(masks), -1, -1).masked_scatter(options, as_tensor(masks).bool())
     require(not allowed.is_cpu or allowed.any(-1).all(), "An action mask allows no action. End the episode there.")
     return allowed
 
+
 def masked(policy: Policy, step: Batch) -> Policy:
-    return policy.only(step.allowed.to(policy.logits.device)) if hasattr(step, "allowed") else policy  # type: ignore
+    if hasattr(step, "allowed") and hasattr(policy, "only"):
+        return policy.only(step.allowed)
+    return policy
+
+
+class Soap(torch.optim.Optimizer):
+    """Adam, run for each weight matrix in the eigenbases of its gradients' covariances (Vyas et al., 2024)."""
+
+    def __init__(self, groups: list[dict], longest_side: int = 512, refresh_every: int = 40) -> None:
+        options = {"betas": (0.9, 0.99), "eps": 1e-8, "longest_side": longest_side, "refresh_every": refresh_every}
+        super().__init__(groups, options)
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    grad = weight.grad.flatten(1) if weight.ndim > 2 else weight.grad  # a convolution's, as a matrix
+                    weight.sub_(self.direction(grad, self.state[weight], group).view_as(weight), alpha=group["lr"])
+
+    def direction(self, grad: Tensor, state: dict, group: dict) -> Tensor:
+        beta1, beta2 = group["betas"]
+        if not state:  # a vector has no bases, and so gets plain Adam; nor has a side that would cost too much
+            sides = {i: n for i, n in enumerate(grad.shape) if grad.ndim == 2 and 1 < n <= group["longest_side"]}
+            state.update(count=0, mean=torch.zeros_like(grad), square=torch.zeros_like(grad))
+            state["covariances"] = {i: grad.new_zeros(n, n) for i, n in sides.items()}
+            state["bases"] = {i: torch.eye(n).to(grad) for i, n in sides.items()}
+        state["count"] += 1
+        bases = state["bases"]
+        mean = rotate(state["mean"].lerp_(grad, 1 - beta1), bases)
+        square = state["square"].lerp_(rotate(grad, bases).square(), 1 - beta2)
+        direction = rotate(mean / square.sqrt().add_(group["eps"]), {i: x.T for i, x in bases.items()})
+
+        for i, covariance in state["covariances"].items():
+            rows = grad.T if i else grad
+            covariance.addmm_(rows, rows.T, beta=beta2)
+        if state["count"] % group["refresh_every"] == 0 or state["count"] in (1, 5, 15):
+            new = {i: eigenvectors(x) for i, x in state["covariances"].items()}
+            state["square"] = rotate(square, {i: (bases[i].T @ new[i]).square() for i in new})
+            state["bases"] = new
+        return direction * (math.sqrt(1 - beta2 ** state["count"]) / (1 - beta1 ** state["count"]))
+
+
+def rotate(x: Tensor, bases: dict[int, Tensor]) -> Tensor:
+    """Into a basis for its rows (0), for its columns (1), or both."""
+    for i, basis in bases.items():
+        x = x @ basis if i else basis.T @ x
+    return x
+
+
+def eigenvectors(matrix: Tensor) -> Tensor:
+    return torch.linalg.eigh(matrix.nan_to_num().cpu().double()).eigenvectors.to(matrix)  # MPS has no float64
+
+
+def make_optimizer(groups: list[dict], args: Args) -> torch.optim.Optimizer:
+    if args.optimizer == "soap":
+        return Soap(groups)
+    return torch.optim.Adam(groups, eps=1e-5, fused=True)
+
 
 # ---- Environments ----
 class Encoder:
     """Makes a batch of observations one (N, D) tensor, with discrete parts one-hot."""
 
+    most_rows = 4096  # that `scan` takes at once
+
     def __init__(self, space: Space, args: Args) -> None:
-        self.space, self.standardised, self.shape = space, args.norm_obs, (spaces.flatdim(space),)
-        is_fine = args.norm_obs and any(not np.can_cast(box.dtype, np.float32) for box in boxes(space))  # as 1.7e9 + 1
-        self.dtype = torch.float64 if is_fine and "mps" not in str(args.device) else torch.float32
+        self.space = space
+        self.standardised = args.norm_obs
+        self.num_features = spaces.flatdim(space)
+        self.shape = (self.num_features,)
+        self.dtype = torch.float32
+        if args.norm_obs and not all(np.can_cast(box.dtype, np.float32) for box in boxes(space)):
+            self.dtype = finest_float(args)  # or 1.7e9 + 1 would lose its 1 before it is standardised
 
     def __call__(self, batch: Rows) -> Tensor:
-        is_box = isinstance(self.space, spaces.Box)
-        if not is_box and isinstance(batch, dict | tuple | Tensor):
-            return package("A vector env's batch").flatten_batch(self.space, batch, self.dtype)
-        x = as_tensor(batch if is_box else [spaces.flatten(self.space, obs) for obs in batch])
-        require(not is_box or x.shape[1:] == self.space.shape, "Expected a batch of observations of the space's shape.")
+        if not isinstance(self.space, spaces.Box) and not isinstance(batch, Tensor):
+            batch = [spaces.flatten(self.space, obs) for obs in batch]
+        x = as_tensor(batch)
+        require(x.shape[1:].numel() == self.num_features, "Expected a batch of observations of the space's shape.")
         return x.reshape(-1, *self.shape).to(self.dtype)
+
+    def cnns(self, normaliser: Normaliser | None, layer_init: Callable) -> list[nn.Module]:
+        return []  # only an encoder of images has any
+
 
 def make_encoder(space: Space, args: Args) -> Encoder:
     images = [box for box in boxes(space) if is_image(box, args.obs_encoding)]
-    return package("An image").ImageEncoder(Encoder(space, args), images, args) if images else Encoder(space, args)
+    if additions:
+        return additions.encoder(Encoder(space, args), images, args)  # also takes images, and a vector env's batches
+    require(not images, f"An image {NEEDS_PACKAGE}")
+    return Encoder(space, args)
+
 
 def is_image(box: spaces.Box, encoding: str) -> bool:
     side = max((min(pair) for pair in pairwise(box.shape)), default=0)
+    if encoding != "auto":
+        return encoding != "flat" and side > 0
     is_table = len(box.shape) == 2 or (side < 36 and not 0 < box.high.max() < 1e18)  # no channels, or no bound
-    has_pixels = side >= 8 and (box.dtype in (np.uint8, bool) or not is_table)
-    return has_pixels if encoding == "auto" else encoding != "flat" and side > 0
+    return side >= 8 and (box.dtype in (np.uint8, bool) or not is_table)
+
 
 class Envs:
     """Steps envs in turn, and resets each as its episode ends. `obs` and `infos` are those to act on next."""
 
-    call, get_attr, set_attr = SyncVectorEnv.call, SyncVectorEnv.get_attr, SyncVectorEnv.set_attr
+    whole_episodes = False  # whether training waits for each episode's end
+    step_cap = 10_000  # the longest episode that we wait for, in an env with no time limit
+    fixed_args: dict = {}  # the arguments that the envs decide, as a vector env does `num_envs`
 
-    def __init__(self, envs: list[gym.Env], args: Args, must_end: bool = False) -> None:
-        self.envs, self.num_envs, self.args, self.ended = [], len(envs), args, list[dict]()
-        self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
-        for env in envs:
-            if args.max_episode_steps or (must_end and not getattr(env.spec, "max_episode_steps", None)):
-                env = wrappers.TimeLimit(env, args.max_episode_steps or 10_000)
-            if plainpg or re.search("<(Normalize|Monitor)", str(env)):
-                env = package("This wrapper").Recorder(env, args)  # it also checks the env, and can replay it
-            self.envs.append(env if env.has_wrapper_attr("episode_lengths") else wrappers.RecordEpisodeStatistics(env))
+    def __init__(self, envs: list[gym.Env], args: Args) -> None:
+        self.envs = envs
+        self.args = args
+        self.num_envs = len(envs)
+        self.observation_space = envs[0].observation_space
+        self.action_space = envs[0].action_space
+        self.has_mask_method = envs[0].has_wrapper_attr("action_masks")
+        self.global_step = 0
+        self.ended: list[dict] = []  # the episodes that `Run` has yet to log
 
-    def reset(self, seeds: list[int], global_step: int = 0) -> None:
-        starts = [env.reset(seed=seed) for env, seed in zip(self.envs, seeds, strict=True)]
-        self.obs, self.infos = map(list, zip(*starts, strict=True))
-        self.starting, self.global_step = [True] * self.num_envs, global_step
+    @classmethod
+    def prepare(cls, env: gym.Env, args: Args, training: bool) -> gym.Env:
+        """Gives an env its time limit and its `Scorer`."""
+        must_end = cls.whole_episodes or not training
+        has_limit = "<TimeLimit" in str(env) or getattr(env.spec, "max_episode_steps", None)
+        if args.max_episode_steps or (must_end and not has_limit):
+            env = gym.wrappers.TimeLimit(env, args.max_episode_steps or cls.step_cap)
+        return env if env.has_wrapper_attr("episode_score") else with_scorer(env)
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        starts = [env.reset(seed=int(seed)) for env, seed in zip(self.envs, seeds, strict=True)]
+        self.obs = [obs for obs, _ in starts]
+        self.infos = [info for _, info in starts]
+        self.starting = [True] * self.num_envs
 
     def masks(self) -> Extra:
+        """The actions that each env allows, if it says."""
         if not self.args.action_masks or isinstance(self.action_space, spaces.Box):
             return None
         for source in (self.infos, self.obs):
             if isinstance(source[0], dict) and "action_mask" in source[0]:
                 return [entry.get("action_mask", [None]) for entry in source]
-        return self.call("action_masks") if self.envs[0].has_wrapper_attr("action_masks") else None  # type: ignore
+        if self.has_mask_method:
+            return [env.get_wrapper_attr("action_masks")() for env in self.envs]
+        return None
 
     def step(self, actions: Rows) -> tuple:
         self.global_step += self.num_envs
@@ -685,228 +886,448 @@ class Envs:
     def step_one(self, i: int, action: object) -> tuple:
         env = self.envs[i]
         obs, reward, terminated, truncated, info = env.step(action)
-        self.obs[i], self.infos[i], self.starting[i] = obs, info, terminated or truncated
+        self.obs[i] = obs
+        self.infos[i] = info
+        self.starting[i] = bool(terminated or truncated)
         if terminated or truncated:
-            obs, info = copy.deepcopy(obs), dict(info)  # the reset may write over them
-            total, length = env.get_wrapper_attr("episode_returns"), env.get_wrapper_attr("episode_lengths")
+            obs = copy.deepcopy(obs)  # the reset may write over these
+            info = dict(info)
+            score = env.get_wrapper_attr("episode_score")
             self.obs[i], self.infos[i] = env.reset()
-            if env.get_wrapper_attr("episode_lengths") < length:  # if not, only a life was lost, and the game goes on
-                self.ended.append({"step": self.global_step, "return": float(total), "length": length, "info": info})
-        return reward, obs, terminated, truncated, info
+            if env.get_wrapper_attr("episode_score") is not score:  # if it is, a life was lost and the game goes on
+                self.ended.append(score | {"step": self.global_step, "info": info})
+        return reward, obs, bool(terminated), bool(truncated), info
+
+    call = gym.vector.SyncVectorEnv.call
+    get_attr = gym.vector.SyncVectorEnv.get_attr
+
+    def set_attr(self, name: str, values: object) -> None:
+        """One value for all, or a list with one for each env."""
+        each = values if isinstance(values, list | tuple) else [values] * self.num_envs
+        for env, value in zip(self.envs, each, strict=True):
+            if not env.set_wrapper_attr(name, value, force=False):
+                setattr(env.unwrapped, name, value)
 
     def close(self) -> None:
-        self.call("close")  # type: ignore
+        for env in self.envs:
+            env.close()
 
-def new_env(env_fn: Function, args: Args, training: bool) -> gym.Env:
-    if plainpg:
-        return cast(gym.Env, plainpg.call_and_wrap(env_fn, make_env, args, training))  # with --env-wrappers
-    return cast(gym.Env, env_fn() if env_fn else make_env(args, training))  # or a batch of them
 
-def make_envs(env_fn: Function, args: Args) -> Envs:
-    make = partial(new_env, env_fn, args, training=True)
-    if hasattr(first := make(), "num_envs"):
-        return package("A vector env").batched(first, args)
-    if args.async_envs:
-        return package("--async-envs").Workers(Envs, first, make, args)  # each steps an Envs of this file
-    if env_fn and not plainpg and args.env_id == Args.env_id:  # do not file the run under an env that it never saw
-        args.env_id = getattr(first.spec, "id", type(first.unwrapped).__name__)
-    return Envs([first, *(make() for _ in range(args.num_envs - 1))], args)
+class Scorer(gym.Wrapper):
+    """Sums an episode's rewards, unless the env ends it with a score of its own in info["episode"]."""
 
-def evaluate(agent: Agent, env: gym.Env, episodes: int, seed: int, deterministic: bool = True) -> list[float]:
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.episode_score: dict = {}
+        self.gave_scores: set[bool] = set()
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
+        self.episode_score = {"return": 0.0, "length": 0}
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: object) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        score = self.episode_score
+        score["return"] += np.asarray(reward).item()
+        score["length"] += 1
+        if terminated or truncated:
+            own = info.get("episode")
+            has_own = isinstance(own, dict) and np.size(own.get("r", ())) == 1
+            if has_own:
+                score["return"] = np.asarray(info["episode"]["r"], float).item()
+                score["length"] = np.asarray(info["episode"].get("l", score["length"]), int).item()
+            if not truncated:
+                self.gave_scores.add(has_own)
+            require(len(self.gave_scores) < 2, 'Give info["episode"] at every end. End a lost life in a wrapper.')
+        return obs, reward, terminated, truncated, info
+
+
+def with_scorer(env: gym.Env) -> gym.Env:
+    """It goes beneath these wrappers, because what lies beneath them is the true env."""
+    if isinstance(env, gym.Wrapper) and re.search("<(RecordEpisodeStatistics|Monitor|NormalizeReward)<", str(env)):
+        env.env = with_scorer(env.env)
+        return env
+    return Scorer(env)
+
+
+def new_env(env_fn: Function | gym.Env, args: Args, training: bool) -> gym.Env:
+    """An env_fn gets `training` if it has that parameter, and the run's `args` if it requires them."""
+    make = env_fn or make_env
+    if not callable(make):
+        return make
+    given: dict = {}
+    for name, x in signature(make).parameters.items():
+        if name == "training":
+            given[name] = training
+        if name == "args" and x.default is x.empty and x.kind != x.VAR_POSITIONAL:
+            given[name] = copy.deepcopy(args)
+    env = make(**given)
+    require(args.num_envs <= 65_536 or hasattr(env, "num_envs"), "--num-envs: over 65,536 is too many separate envs.")
+    if training and "args" not in given and args.env_id == Args.env_id:  # do not name an env that the run never saw
+        args.env_id = getattr(getattr(env, "spec", None), "id", type(getattr(env, "unwrapped", env)).__name__)
+    return env
+
+
+def make_envs(env_fn: Function | gym.Env, args: Args, training: bool = True) -> Envs:
+    if additions:
+        return additions.envs(Envs, new_env, env_fn, args, training)  # also wrappers, replay, workers and vector envs
+    envs = []
+    for _ in range(args.num_envs if training else 1):
+        env = new_env(env_fn, args, training)
+        require(not hasattr(env, "num_envs"), f"A vector env {NEEDS_PACKAGE}")
+        require("<NormalizeObservation" not in str(env), "NormalizeObservation is not saved. --norm-obs does its job.")
+        envs.append(Envs.prepare(env, args, training))
+    require(len({id(env.unwrapped) for env in envs}) == len(envs), "env_fn must make a new env at each call.")
+    return Envs(envs, args)
+
+
+def evaluate(agent: Agent, env: gym.Env | Envs, episodes: int, seed: int, deterministic: bool = True) -> list[float]:
     """The returns of some episodes. It has its own random numbers, so it never changes training."""
-    args, is_batched = agent.args, hasattr(env, "num_envs")
     with own_streams(int(seed), agent.device):
-        envs = package("A vector env").batched(env, args, episodes) if is_batched else Envs([env], args, must_end=True)
-        fits = (envs.observation_space, envs.action_space) == (agent.observation_space, agent.action_space)
-        require(fits, "The env's spaces or their bounds are not those that the policy was made for. Use its own env.")
-        envs.reset([int(seed)])
+        envs = cast(Envs, env) if hasattr(env, "ended") else make_envs(env, agent.args, training=False)
+        require_spaces(agent, (envs.observation_space, envs.action_space))
+        envs.reset([seed])
         while len(envs.ended) < episodes:
             envs.step(agent.predict_batch(envs.obs, deterministic, envs.masks(), envs.starting))
-    agent.latest.episodes = envs.ended
     return [episode["return"] for episode in envs.ended]
 
+
 # ---- Logs and checkpoints ----
+FORMAT_VERSION = 4
 SCRIPT = {"script": Path(__file__).name, "script_hash": sha256(Path(__file__).read_bytes()).hexdigest()}
-FREE = "resume run_dir cuda device compile async_envs num_workers track".split()  # a resumed run may change these
-NEED_PACKAGE = "init_from evaluate render capture_video compile log_info env_wrappers eval_envs".split()
-SPACES = {"Box": ["low", "high", "dtype"], "Discrete": ["n", "start", "dtype"], "MultiBinary": ["n"]}  # what makes each
-SPACES |= {"MultiDiscrete": ["nvec", "start", "dtype"], "Dict": ["spaces"], "Tuple": ["spaces"]}
+FREE = "resume run_dir typed cuda device track".split()  # these change nothing that is learnt, so a resume may
+SECRET = r"(?i)(token|secrets?|passw\w+|passphrase|credentials?|auth(orization)?|(api|access|secret|private).?keys?)':"
+
 
 class Run:
-    """A run's directory. After each update it logs, evaluates and saves, if that is due."""
+    """A run's directory. After each update it evaluates, logs and saves, if that is due."""
 
-    def __init__(self, agent: Agent, functions: dict, saved: dict, cleanup: ExitStack) -> None:
-        self.agent, self.args, self.functions, self.last_step = agent, agent.args, functions, agent.global_step
-        args, step = agent.args, agent.global_step
-        origin = SCRIPT | {name: str(x).split(" at 0x")[0] for name, x in functions.items() if x}
-        self.config = saved.get("config", origin | {"format_version": 3, "run_id": os.urandom(4).hex()}) | asdict(args)
+    def __init__(self, agent: Agent, functions: dict, saved: dict, on_iteration: Function = None) -> None:
+        args = agent.args
+        self.agent = agent
+        self.on_iteration = on_iteration
+        self.eval_env_fn = functions["eval_env_fn"] if callable(functions["eval_env_fn"]) else functions["env_fn"]
+        self.saved = saved if args.resume else {}
+        self.extras: additions.Extras | None = None  # episodes.csv, best.pt, video, checks and exact resume
+
+        named = functions | {"on_iteration": on_iteration}
+        origin = {name: getattr(x, "__name__", type(x).__name__) for name, x in named.items() if x}
+        origin |= SCRIPT | {"format_version": FORMAT_VERSION, "run_id": os.urandom(4).hex()}
+        self.config = self.saved.get("config", origin) | asdict(args) | {"device": str(agent.device)}
         name = re.sub(r"[^\w.-]", "-", "{env_id}__{exp_name}__{seed}__{run_id}".format(**self.config))
-        self.dir = agent.run_dir = Path(args.resume or args.run_dir or f"runs/{name}")
+        self.dir = Path(args.resume or args.run_dir or f"runs/{name}")
+
+        blank = dict(seconds=0.0, episodes=0, rows=0, recent=[], unlogged=[], to_evaluate={}, summary={"warnings": []})
+        self.progress = SimpleNamespace(**self.saved.get("progress", blank))
+        self.last_step = agent.global_step
+        self.began = time.perf_counter()
+
+    def start(self, cleanup: ExitStack) -> None:
+        """All that may refuse the run comes before anything is written."""
+        args = self.agent.args
+        self.agent.run_dir = self.dir
+        require(args.batch_size <= args.total_timesteps, f"--total-timesteps must be at least {args.batch_size:,}.")
+        if self.last_step >= args.total_steps and not self.progress.to_evaluate:
+            print(f"{self.dir} is already finished. To extend it, give a larger --total-timesteps.")
+            return
         found = [path.name for path in self.dir.glob("*") if path.suffix in (".pt", ".json", ".jsonl")]
-        require(args.resume or not found, f"{self.dir} already holds {found}. Give --resume, or another --run-dir.")
-        blank = {"seconds": 0.0, "episodes": 0, "rows": 0, "recent": [], "unlogged": [], "summary": {"warnings": []}}
-        self.progress = SimpleNamespace(**saved.get("progress", blank))  # so a resumed run logs as an unbroken one
-        if step >= args.total_steps:
-            return print(f"{self.dir} is already finished. To extend it, give a larger --total-timesteps.")
+        require(self.saved or not found, f"{self.dir} already holds {found}. Give --resume, or another --run-dir.")
+        self.start_envs()
+        self.wandb = cleanup.enter_context(self.open_wandb()) if args.track else None
 
-        agent.envs.reset([derive_seed(args.seed, f"env {i} {step or ''}".strip()) for i in range(args.num_envs)], step)
-        self.extras = plainpg.extras(self, saved, cleanup, new_env, evaluate) if plainpg else []  # type: ignore
-        if saved and not (plainpg and plainpg.restore_surroundings(self, saved)):  # type: ignore
-            agent.starting = torch.ones(args.num_envs, dtype=torch.bool)
+        self.open_logs(cleanup)
+        if self.extras:
+            self.extras.start()
+        self.began = time.perf_counter() - self.progress.seconds
+        if self.progress.to_evaluate:  # it was stopped in the course of that
+            self.report(self.progress.to_evaluate)
+
+    def start_envs(self) -> None:
+        args = self.agent.args
+        step = self.agent.global_step
+        seeds = [derive_seed(args.seed, f"env {i} {step or ''}".strip()) for i in range(self.agent.envs.num_envs)]
+        self.agent.envs.global_step = step
+        self.agent.envs.reset(seeds)
+        if additions:
+            self.extras = additions.Extras(self, seeds)  # at a resume, it brings the envs back to where they were
+            self.config |= self.extras.config
+        elif self.saved:
             self.progress.summary["warnings"].append(f"The resume at step {step} is not exact: it has fresh episodes.")
-        self.wandb = self.track(name, cleanup) if args.track else None
 
+    def open_wandb(self) -> "wandb.Run":
+        args = self.agent.args
+        wandb = self.extras.wandb if self.extras else import_module("wandb")  # the former survives a failure of W&B
+        label = self.config.get("label", f"{args.env_id} {args.exp_name}")  # the package adds the changed flags
+        setting = {name: x for name, x in self.config.items() if name not in (*FREE, "seed", "run_id")}
+        setting_id = self.config.get("setting_id", sha256(str(setting).encode()).hexdigest()[:8])
+        run = wandb.init(
+            entity=args.wandb_entity,
+            project=args.wandb_project_name,
+            group=args.wandb_group or os.getenv("WANDB_RUN_GROUP") or f"{label[:118]} {setting_id}",
+            name=f"{label} seed={args.seed}",
+            id=self.config["run_id"],
+            config=self.config,
+            resume="allow",
+        )
+        run.define_metric("*", step_metric="global_step")
+        return run
+
+    def open_logs(self, cleanup: ExitStack) -> None:
         self.dir.mkdir(parents=True, exist_ok=True)
-        if "summary.json" in found:  # an extension keeps the policy and the results of the shorter run
-            self.write(f"checkpoint-{step}.pt", (self.dir / "checkpoint.pt").read_bytes())
-            (self.dir / "summary.json").replace(self.dir / f"summary-{step}.json")
+        log = self.dir / "metrics.jsonl"
+        log.touch(exist_ok=bool(self.saved))  # of two runs that start together, the second fails here
         self.save("checkpoint.pt")
         self.write("config.json", json.dumps(self.config, indent=2, default=str).encode())
-        rows = (self.dir / "metrics.jsonl").read_bytes().splitlines() if "metrics.jsonl" in found else []
-        self.write("metrics.jsonl", b"".join(row + b"\n" for row in rows[: self.progress.rows]))  # to the checkpoint
-        self.board = cleanup.enter_context(SummaryWriter(self.dir, purge_step=step + 1))
-        self.bar = cleanup.enter_context(tqdm(total=args.total_steps, initial=step, disable=None if plainpg else False))
-        self.began = time.perf_counter() - self.progress.seconds
-        for extra in self.extras:
-            extra.start()
+        rows = log.read_bytes().splitlines()[: self.progress.rows]  # a killed run may have logged past its checkpoint
+        self.write(log.name, b"".join(row + b"\n" for row in rows))
+        self.board = cleanup.enter_context(SummaryWriter(self.dir, purge_step=self.last_step + 1))
+        bar = tqdm(total=self.agent.args.total_steps, initial=self.last_step, disable=None if additions else False)
+        self.bar = cleanup.enter_context(bar)
 
     def record(self, metrics: Metrics) -> None:
-        args, progress, episodes = self.args, self.progress, self.agent.envs.ended
-        returns, self.agent.envs.ended = [episode["return"] for episode in episodes], []
+        agent = self.agent
+        if self.last_step == 0 and agent.latest:  # once
+            require_one_critic(agent, agent.latest[0])
+        episodes = agent.envs.ended
+        agent.envs.ended = []
+        metrics = self.describe(episodes) | metrics
+        has_news = self.extras is not None and self.extras.record(metrics, episodes)
+        if agent.args.eval_episodes and self.due(agent.args.eval_every):
+            self.progress.to_evaluate = metrics
+            self.progress.seconds = time.perf_counter() - self.began
+            self.save("checkpoint.pt")  # first, because the evaluation env may fail
+        self.report(metrics, has_news)
+        agent.latest = None  # the next rollout needs the memory
+
+    def describe(self, episodes: list[dict]) -> Metrics:
+        progress = self.progress
+        returns = [episode["return"] for episode in episodes]
         progress.episodes += len(returns)
-        progress.recent, progress.unlogged = (progress.recent + returns)[-100:], progress.unlogged + returns
-        means = {"charts/episodic_return": progress.unlogged, "charts/episodic_return_100": progress.recent}
-        metrics = {key: np.mean(x) for key, x in means.items() if x} | {"charts/episodes": progress.episodes} | metrics
-        if evaluating := args.eval_episodes and self.due(args.eval_every):
-            metrics |= self.evaluate()
-        news, names = [extra.record(metrics, episodes) for extra in self.extras], set(metrics)
-        if self.functions["on_iteration"]:
-            self.functions["on_iteration"](self.agent, metrics)
-        progress.seconds = time.perf_counter() - self.began
-        row = self.log(metrics) if evaluating or any(news) or set(metrics) - names or self.due(args.log_every) else {}
+        progress.unlogged += returns
+        progress.recent = (progress.recent + returns)[-100:]
+        metrics = {"charts/episodes": progress.episodes}
+        if progress.unlogged:
+            metrics["charts/episodic_return"] = sum(progress.unlogged) / len(progress.unlogged)
+        if progress.recent:
+            metrics["charts/episodic_return_100"] = sum(progress.recent) / len(progress.recent)
+        return metrics
+
+    def report(self, metrics: Metrics, has_news: bool = False) -> None:
+        args = self.agent.args
+        names = set(metrics)
+        if self.progress.to_evaluate:
+            if self.due(0):  # the most likely action alone can get stuck
+                metrics["eval/return_sampled"] = self.evaluate(self.eval_env_fn, args, deterministic=False)
+            metrics["eval/return"] = self.evaluate(self.eval_env_fn, args, args.eval_deterministic)
+            self.progress.to_evaluate = {}
+        with self.extras.reviewing(metrics) if self.extras else ExitStack():  # holds an exception until we have saved
+            if self.on_iteration:
+                self.on_iteration(self.agent, metrics)
+        self.progress.seconds = time.perf_counter() - self.began
+        row = {}
+        if has_news or set(metrics) != names or self.due(args.log_every):
+            row = self.log(metrics)
         if self.due(args.checkpoint_every):
             self.save("checkpoint.pt")
         if row and self.wandb:
-            self.wandb.log(row, self.agent.global_step)
-        for extra in self.extras:
-            extra.report(row)
+            self.wandb.log(row)
+        if self.extras:
+            self.extras.report(row)
         self.bar.update(self.agent.global_step - self.last_step)
-        self.last_step, self.agent.latest.steps = self.agent.global_step, None  # the next rollout needs the memory
+        self.last_step = self.agent.global_step
 
     def due(self, every: int) -> bool:
+        """At each multiple of `every`, and at the end."""
         step = self.agent.global_step
-        return step >= self.args.total_steps or (every > 0 and step // every > self.last_step // every)
+        return step >= self.agent.args.total_steps or (every > 0 and step // every > self.last_step // every)
 
-    def evaluate(self) -> Metrics:
-        args, began, seed, metrics = self.args, time.perf_counter(), derive_seed(self.args.seed, "evaluation"), {}
-        env_fn = self.functions["eval_env_fn"] or self.functions["env_fn"]
-        at_end = {"eval/return_sampled": False} if self.due(0) else {}  # the most likely action alone can get stuck
-        for name, deterministic in (at_end | {"eval/return": args.eval_deterministic}).items():
-            with own_streams(seed, self.agent.device), closing(new_env(env_fn, args, training=False)) as env:
-                metrics[name] = float(np.mean(evaluate(self.agent, env, args.eval_episodes, seed, deterministic)))
+    def evaluate(self, env_fn: Function, args: Args, deterministic: bool) -> float:
+        began = time.perf_counter()
+        seed = derive_seed(args.seed, "evaluation")
+        with own_streams(seed, self.agent.device), closing(make_envs(env_fn, args, training=False)) as envs:
+            returns = evaluate(self.agent, envs, args.eval_episodes, seed, deterministic)
         self.began += time.perf_counter() - began  # off the training clock
-        return metrics
+        return float(np.mean(returns))
 
     def log(self, metrics: Metrics) -> Metrics:
-        progress, step = self.progress, self.agent.global_step
+        progress = self.progress
+        step = self.agent.global_step
         row = {"global_step": step, "charts/SPS": step / progress.seconds, "charts/train_seconds": progress.seconds}
         row |= {name: float(x) for name, x in metrics.items()}
         with (self.dir / "metrics.jsonl").open("a") as file:
             print(json.dumps(row), file=file)
         for name in row.keys() - {"global_step"}:
             self.board.add_scalar(name, row[name], step)
-        returns = {"train_return": row.get("charts/episodic_return_100"), "eval_return": row.get("eval/return")}
-        progress.summary |= returns | {"eval_return_sampled": row.get("eval/return_sampled"), "global_step": step}
-        progress.summary["train_seconds"], progress.rows, progress.unlogged = progress.seconds, progress.rows + 1, []
-        self.bar.set_postfix(returns, refresh=False)
+        progress.rows += 1
+        progress.unlogged = []
+        progress.summary.update(
+            self.extras.summary if self.extras else {},
+            global_step=step,
+            train_seconds=progress.seconds,
+            train_return=row.get("charts/episodic_return_100"),
+            eval_return=row.get("eval/return"),
+            eval_return_sampled=row.get("eval/return_sampled"),
+        )
+        self.bar.set_postfix({"return": row.get("charts/episodic_return_100")}, refresh=False)
         return row
 
     def save(self, name: str) -> None:
-        saved = {"format_version": 3, "algorithm": ALGORITHM, "config": self.config, "progress": vars(self.progress)}
-        saved["spaces"] = self.agent.observation_space, self.agent.action_space
-        saved |= {"global_step": self.agent.global_step, "extras": {x.name: x.state_dict() for x in self.extras}}
-        if self.args.save_model:
-            self.write(name, cast(dict, pack(saved)) | {"agent": self.agent.state_dict()})
+        if not self.agent.args.save_model:
+            return
+        checkpoint = {
+            "format_version": FORMAT_VERSION,
+            "algorithm": ALGORITHM,
+            "global_step": self.agent.global_step,
+            "extras": pack(self.extras.states() if self.extras else {}),
+            "config": pack(self.config),
+            "progress": pack(vars(self.progress)),
+            "spaces": pack((self.agent.observation_space, self.agent.action_space)),
+            "agent": self.agent.state_dict(),
+        }
+        content = io.BytesIO()
+        torch.save(checkpoint, content)
+        self.write(name, content.getvalue())
 
     def finish(self) -> None:
         if not (self.dir / "summary.json").exists():
             self.write("summary.json", json.dumps(self.progress.summary, indent=2).encode())
 
-    def write(self, name: str, content: bytes | dict) -> None:
-        with open(draft := self.dir / f"{name}.tmp", "wb") as file:
-            file.write(content) if isinstance(content, bytes) else torch.save(content, file)
+    def write(self, name: str, content: bytes) -> None:
+        draft = self.dir / f"{name}.tmp"
+        with draft.open("wb") as file:
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self.dir / name)  # at once, so a kill leaves the earlier file whole
 
-    def track(self, name: str, cleanup: ExitStack) -> "plainpg.Tracker":
-        args, setting = self.args, {key: x for key, x in self.config.items() if key not in (*FREE, "seed", "run_id")}
-        group = args.wandb_group or f"{args.env_id} {args.exp_name} {sha256(str(setting).encode()).hexdigest()[:8]}"
-        place = {"entity": args.wandb_entity, "project": args.wandb_project_name, "id": self.config["run_id"]}
-        start = partial(plainpg.Tracker, self) if plainpg else __import__("wandb").init  # type: ignore
-        return cleanup.enter_context(start(**place, group=group, name=name, config=self.config, resume="allow"))
 
 def settle_args(given: Args, functions: dict) -> tuple[Args, dict]:
-    """A copy of the arguments, with a resumed run's for those that were not given; and the checkpoint to start from."""
-    args, saved = copy.deepcopy(given), read_checkpoint(origin) if (origin := given.resume or given.init_from) else {}
-    for name, default in asdict(type(args)()).items():
-        before, now, flag = saved.get("config", {}).get(name, default), getattr(args, name), name.replace("_", "-")
-        if args.resume and now == default and name not in given.typed:
-            setattr(args, name, before)
-        elif args.resume and now != before and name not in FREE and "<secret>" not in str(before):
-            require(name == "total_timesteps" and now > before, f"--{flag} contradicts the saved run's {before}.")
-            saved["config"].setdefault("extended_from", []).append(before)
-        if name in NEED_PACKAGE and getattr(args, name):
-            package(f"--{flag}")
-    if plainpg or re.search("(?i)(token|secret|password|api.?key)", str(args.env_kwargs)):
-        package("Keeping a secret out of the logs").complete_args(args, given, functions, saved)
+    """The run's own copy of the arguments, and the checkpoint to start from, if any."""
+    args = copy.deepcopy(given)
+    saved = {}
+    if args.resume:
+        saved = read_checkpoint(args.resume)
+        is_same_dir = Path(args.run_dir or args.resume).resolve() == Path(args.resume).resolve()
+        require(is_same_dir, f"--run-dir {args.run_dir} contradicts --resume, which goes on in the run's own.")
+        take_saved_args(args, saved["config"])
+    if additions:
+        return args.completed(given, saved, read_checkpoint)  # with --init-from, and checked against this machine
+    require(not saved.get("extras"), f"Resuming a run that had the package {NEEDS_PACKAGE}")
+    require(not isinstance(functions["eval_env_fn"], dict), f"A dict as eval_env_fn {NEEDS_PACKAGE}")
+    has_secret = re.search(SECRET + r"|://\S+:\S+@", str(args.env_kwargs))
+    require(not has_secret, f"Keeping a secret in --env-kwargs out of the logs {NEEDS_PACKAGE}")
     return args, saved
 
-def make_agent(args: Args, functions: dict, saved: dict, envs: Envs | None = None) -> Agent:
-    """A new agent for the envs, or the saved one."""
+
+def take_saved_args(args: Args, config: dict) -> None:
+    """An argument that was not given takes the run's value. One that was must agree with it."""
+    device = args.device
+    for name, default in asdict(type(args)()).items():
+        now = getattr(args, name)
+        before = config.get(name, default)
+        if now == default and name not in (*args.typed, "typed"):
+            setattr(args, name, before)
+        elif name == "total_timesteps" and now > before:
+            require(additions, f"Extending a run {NEEDS_PACKAGE}")
+        elif name not in FREE and not (additions and args.may_change(name, before)):
+            require(now == before, f"--{name.replace('_', '-')} contradicts the saved run's {before}.")
+    if args.cuda or config["cuda"]:  # the run saved what --cuda found on its machine
+        args.device = device
+
+
+def make_agent(given: tuple[Space, Space], args: Args, functions: dict, saved: dict) -> Agent:
+    """A new agent for these spaces, or the saved one."""
     missing = [name for name in functions if name in saved.get("config", ()) and not functions[name]]
     require(not missing, f"This run was given {missing}. Use its own program, or pass the same again from Python.")
     torch.set_num_threads(int(os.getenv("OMP_NUM_THREADS", 1)))
     torch.backends.cudnn.deterministic = args.torch_deterministic
-    given: tuple[Space, Space] = (envs.observation_space, envs.action_space) if envs else saved["spaces"]
     model = functions["model_fn"](*given, args) if functions["model_fn"] else None
     agent = (functions["agent_fn"] or Agent)(*given, args, model)
-    agent.envs, agent.run_dir = cast(Envs, envs), saved.get("dir", Path())
+    if args.cuda and not args.device and not torch.cuda.is_available():
+        print("--cuda: no GPU is available, so this runs on the CPU.")
     if saved:
-        agent.load_state_dict(plainpg.state_for(agent, saved) if plainpg else saved["agent"])  # type: ignore
-        if plainpg or all(saved["config"][key] != ours for key, ours in SCRIPT.items()):
-            package("Opening another script's run").check_fit(agent, saved, SCRIPT)  # by its outputs on saved inputs
+        require_spaces(agent, saved["spaces"])
+        if additions:
+            additions.restore(agent, saved, SCRIPT)  # if the weights compute here what they did in training
+        else:
+            is_own = saved["config"]["script_hash"] == SCRIPT["script_hash"]
+            require(is_own, f"Another script, or another version of {saved['config']['script']}, trained this run.")
+            agent.load_state_dict(saved["agent"])
     return agent
+
+
+def require_spaces(agent: Agent, given: Sequence[Space]) -> None:
+    own = (agent.observation_space, agent.action_space)
+    fits = own == tuple(given) and str(own) == str(tuple(given))  # a Dict's keys must be in the same order too
+    require(fits, "The env's spaces or their bounds are not those that the policy was made for. Use its own env.")
+
+
+@torch.no_grad()
+def require_one_critic(agent: Agent, step: Batch) -> None:
+    with own_streams(0, agent.device), agent.eval_mode():
+        gap = (agent.values(step) - agent.forward(step)[1]).abs().max()
+    require(not gap > 1e-3, "`values` does not give the values that `forward` does. Change both.")
+
 
 def read_checkpoint(run: str | Path) -> dict:
     path = Path(run, "checkpoint.pt") if Path(run).is_dir() else Path(run)
-    saved = plainpg.read_and_migrate(path) if plainpg else torch.load(path, "cpu", weights_only=True)
-    require(saved.get("format_version") == 3, f"{path} has an earlier format, which needs the plainpg package.")
+    require(path.is_file(), f"{path} is missing. Give a run that has saved, or start it again with --run-dir.")
+    if additions:
+        saved = additions.migrate(path, FORMAT_VERSION)
+    else:
+        saved = torch.load(path, "cpu", weights_only=True)
+    require(saved.get("format_version") == FORMAT_VERSION, f"The format of {path} {NEEDS_PACKAGE}")
     require(saved["algorithm"] == ALGORITHM, f"{run} was written by {saved['algorithm']}.py. Open it with that.")
-    return saved | {"dir": path.parent, "spaces": unpack(saved["spaces"]), "extras": unpack(saved["extras"])}
+    for key in ("spaces", "extras"):
+        saved[key] = unpack(saved[key])
+    return saved
+
 
 def load(run_dir: str | Path, model_fn: Function = None, device: str = "cpu", agent_fn: Function = None) -> Agent:
-    saved, args = read_checkpoint(run_dir), Args()
-    vars(args).update(saved["config"], device=device, compile=False)
-    with own_streams(args.seed, torch.device(device)):
-        return make_agent(args, {"model_fn": model_fn, "agent_fn": agent_fn}, saved)
+    saved = read_checkpoint(run_dir)
+    args = Args()
+    for name, value in (saved["config"] | {"device": device, "compile": False}).items():
+        setattr(args, name, value)  # with any that a subclass added
+    with own_streams(0, torch.device(device)):
+        return make_agent(saved["spaces"], args, {"model_fn": model_fn, "agent_fn": agent_fn}, saved)
+
+
+SPACE_ARGUMENTS = {
+    "Box": "low high dtype",
+    "Discrete": "n start dtype",
+    "MultiDiscrete": "nvec start dtype",
+    "MultiBinary": "n",
+    "Dict": "spaces",
+    "Tuple": "spaces",
+}
+
 
 def pack(x: object) -> object:
     """As tensors and plain data, which load without running any code."""
-    if hasattr(x, "state_dict"):
-        return {"<state>": pack(x.state_dict())}
-    if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biuf":
-        return {"<array>": torch.tensor(x.copy())} if isinstance(x, np.ndarray) else x.item()
-    if isinstance(x, Space):
-        kind = next(kind for kind in SPACES if isinstance(x, getattr(spaces, kind)))
-        return {"<space>": kind, **{name: pack((vars(x) | {"dtype": str(x.dtype)})[name]) for name in SPACES[kind]}}
-    if isinstance(x, dict) and not hasattr(x, "__missing__"):
-        return {pack(key): pack(value) for key, value in x.items()}
-    if isinstance(x, list | tuple) and type(x) in (list, tuple):
-        return type(x)(map(pack, x))
-    if isinstance(x, Tensor) or type(x) in (bool, int, float, str, bytes, type(None)):
-        return x.detach().to("cpu", copy=True) if isinstance(x, Tensor) else x
-    return plainpg.pack_other(x, pack) if plainpg else {"<other>": None}
+    match x:
+        case _ if hasattr(x, "state_dict"):
+            return {"<state>": pack(x.state_dict())}
+        case Space():
+            kind = next(kind for kind in SPACE_ARGUMENTS if isinstance(x, getattr(spaces, kind)))
+            fields = vars(x) | {"dtype": str(x.dtype)}
+            return {"<space>": kind} | {name: pack(fields[name]) for name in SPACE_ARGUMENTS[kind].split()}
+        case Tensor():
+            return x.detach().to("cpu", copy=True)
+        case np.ndarray() if x.dtype.kind in "biuf":
+            return {"<array>": torch.tensor(x.copy())}
+        case np.generic():
+            return x.item()
+        case dict() if not hasattr(x, "__missing__"):
+            return {pack(key): pack(value) for key, value in x.items()}
+        case list() | tuple() if type(x) in (list, tuple):
+            return type(x)(map(pack, x))
+        case _ if type(x) in (bool, int, float, str, bytes, type(None)):
+            return x
+    if additions:
+        return additions.pack(x, pack)
+    require(callable(x), f"Unless it is in Agent.UNSAVED, saving a {type(x).__name__} {NEEDS_PACKAGE}")
+    return {"<other>": None}
+
 
 def unpack(saved: object, current: object = None, device: str | torch.device = "cpu") -> object:
     """Undo `pack`. A module or a parameter is filled in place, because an optimiser refers to it."""
@@ -914,86 +1335,145 @@ def unpack(saved: object, current: object = None, device: str | torch.device = "
         case {"<state>": state}:
             cast(nn.Module, current).load_state_dict(cast(dict, unpack(state)))  # or an optimiser, say
             return current
-        case {"<array>": array}:
-            return array.numpy().copy()
-        case {"<space>": kind, **given}:
-            return getattr(spaces, kind)(**cast(dict, unpack(given)) | ({"sort_keys": False} if kind == "Dict" else {}))
-        case {"<other>": _}:
-            return plainpg.unpack_other(saved, current, partial(unpack, device=device), Batch) if plainpg else current
+        case {"<space>": "Dict", "spaces": parts}:
+            return spaces.Dict(cast(dict, unpack(parts)), sort_keys=False)
+        case {"<space>": kind, **arguments}:
+            return getattr(spaces, kind)(**cast(dict, unpack(arguments)))
         case Tensor() if isinstance(current, Tensor) and current.requires_grad:
             current.data.copy_(saved)
             return current
+        case Tensor():
+            return saved.to(getattr(current, "device", device), copy=True)
+        case {"<array>": array}:
+            return array.numpy().copy()
+        case {"<other>": kind}:
+            return additions.unpack(saved, current, device, unpack, Batch) if additions and kind else current
         case dict():
             return {key: unpack(x, cast(dict, current or {}).get(key), device) for key, x in saved.items()}
         case list() | tuple():
-            return type(saved)(unpack(*x, device) for x in zip_longest(saved, cast(list, current or [])[: len(saved)]))
-    return saved.to(getattr(current, "device", device), copy=True) if isinstance(saved, Tensor) else saved
+            pairs = zip_longest(saved, cast(list, current or [])[: len(saved)])
+            return type(saved)(unpack(x, now, device) for x, now in pairs)
+    return saved
+
 
 # ---- Helpers ----
+NEEDS_PACKAGE = "needs the plainpg package: `pip install .` in its repository."
+CPU = torch.device("cpu")
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
 
-def package(feature: str) -> ModuleType:
-    require(plainpg, f"{feature} needs the plainpg package: `pip install .` in its repository.")
-    return plainpg
 
 def as_tensor(x: object) -> Tensor:
     """Always a copy, because envs may write each step into the same buffers."""
     return x.detach().clone() if isinstance(x, Tensor) else torch.from_numpy(np.array(x))
 
+
 def in_kind(actions: Tensor, obs: Rows) -> Rows:
+    """As a tensor on the observations' device, or as an array."""
     while isinstance(obs, dict):
         obs = next(iter(obs.values()))
     return actions.to(obs.device) if isinstance(obs, Tensor) else actions.numpy(force=True)
 
+
 def stack(steps: list[Batch]) -> Batch:
     return Batch(**{name: torch.stack([torch.as_tensor(vars(x)[name]) for x in steps]) for name in vars(steps[0])})
+
 
 def standardise(x: Tensor, live: Tensor) -> Tensor:
     return (x - x[live].mean()) / (x[live].std(correction=0) + 1e-8)
 
+
+def average(history: list[Parts]) -> Metrics:
+    """Each part's mean, over the gradient steps that gave it."""
+    names = dict.fromkeys(name for parts in history for name in parts)
+    return {name: torch.stack([x[name] for x in history if name in x]).float().mean().item() for name in names}
+
+
 def read_info(infos: Extra, *keys: str) -> Tensor:
     """Each env's info[key][key]..., or NaN if there is none."""
     if isinstance(infos, dict):
-        return package("A vector env's infos").read_batched_info(infos, keys)
+        require(additions, f"Reading a vector env's infos {NEEDS_PACKAGE}")
+        return additions.read_info(infos, keys)
     for key in keys:
         infos = [info.get(key) if isinstance(info, dict) else None for info in infos or ()]
     return torch.tensor(np.array(infos, np.float32))
 
+
 def boxes(space: Space) -> list[spaces.Box]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        return [box for part in (space.values() if isinstance(space, spaces.Dict) else space) for box in boxes(part)]
+    match space:
+        case spaces.Dict():
+            return [box for part in space.values() for box in boxes(part)]
+        case spaces.Tuple():
+            return [box for part in space for box in boxes(part)]
     return [space] if isinstance(space, spaces.Box) else []
+
+
+def finest_float(args: Args) -> torch.dtype:
+    return torch.float32 if "mps" in str(args.device) else torch.float64
+
 
 def derive_seed(seed: int, purpose: str) -> int:
     """An independent seed for each purpose. With seed + i, runs 1 and 2 would share most of their envs."""
     return int(np.random.SeedSequence(seed, spawn_key=tuple(purpose.encode())).generate_state(1)[0])
 
-def own_streams(seed: int, device: torch.device) -> ExitStack:
+
+def seed_torch(seed: int, device: torch.device) -> None:
+    if device == CPU:
+        torch.default_generator.manual_seed(seed)  # which touches no GPU
+    else:
+        torch.manual_seed(seed)
+
+
+def own_streams(seed: int, device: torch.device = CPU) -> ExitStack:
     """Seeds Python, NumPy and torch. When it is left, they go on from where they were."""
     restore = ExitStack()
     restore.callback(random.setstate, random.getstate())
     restore.callback(np.random.set_state, np.random.get_state())
-    restore.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type))
+    restore.enter_context(torch.random.fork_rng([] if device == CPU else [device], device_type=device.type))
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)  # a CPU run touches no GPU
+    seed_torch(seed, device)
     return restore
 
-def main(argv: list | None = None, args_type: type = Args, train: Callable = train, **functions: Callable) -> None:
-    words, types = sys.argv[1:] if argv is None else argv, ConstructorRegistry()  # a count may be 1e5, a dict JSON
-    count = PrimitiveConstructorSpec(1, "INT", lambda x: int(f"{float(x[0]):.17g}"), np.isscalar, lambda x: [str(x)])
+
+def program_name() -> str:
+    """That of the file that was run, or in a notebook that of this one."""
+    path = Path(getattr(sys.modules["__main__"], "__file__", ""))
+    is_own = path.suffix == ".py" and path.stem != "__main__" and "site-packages" not in path.parts
+    return path.stem if is_own else Path(__file__).stem
+
+
+def parse_args(words: list[str], args_type: type[Args]) -> Args:
+    """A count may be written as 1e5, and a dict as JSON."""
+    count = PrimitiveConstructorSpec(1, "INT", lambda x: int(str(Fraction(x[0]))), np.isscalar, lambda x: [str(x)])
     table = PrimitiveConstructorSpec(1, "JSON", lambda x: json.loads(x[0]), lambda x: True, lambda x: [str(x)])
+    types = ConstructorRegistry()
     types.primitive_rule(lambda field: {int: count, dict: table}.get(getattr(field.type, "__origin__", field.type)))
+    if additions:
+        args = tyro.cli(args_type, args=args_type.respell(words), registry=types)  # such as --cuda true
+    else:
+        args, unknown = tyro.cli(args_type, args=words, registry=types, return_unknown_args=True)
+        require(not unknown, f"{''.join(unknown[:1])} is mistyped, or {NEEDS_PACKAGE}")
+    require(isinstance(args.env_kwargs, dict), """--env-kwargs takes a JSON dict, such as '{"g": 15}'.""")
+    flags = [word for word in words if word.startswith("--")]
+    args.typed = tuple(re.sub("^--(no[-_])?|=.*", "", flag).replace("-", "_") for flag in flags)
+    return args
+
+
+def main(argv: list | None = None, args_type: type = Args, train: Callable = train, **functions: Callable) -> None:
+    plain_errors = (UserError,) if additions else (UserError, gym.error.Error, OSError, ModuleNotFoundError)
     try:
-        args: Args = tyro.cli(args_type, args=plainpg.respell(words, args_type) if plainpg else words, registry=types)
-        args.typed = [re.sub("^--(no[-_])?|=.*", "", word).replace("-", "_") for word in words if word[:2] == "--"]
-        if args.evaluate and plainpg:
-            return plainpg.evaluate_saved(args, functions, read_checkpoint, make_agent, new_env, evaluate)
-        train(args, **functions)
-    except UserError as error:
+        args = parse_args(sys.argv[1:] if argv is None else argv, args_type)
+        if additions and args.evaluate:
+            additions.evaluate(args, functions, read_checkpoint, make_agent, Run)
+        else:
+            train(args, **functions)
+    except plain_errors as error:
         raise SystemExit(f"error: {error}") from None
+
 
 if __name__ == "__main__":
     main()

@@ -27,7 +27,7 @@ import ppo_continuous as ppo
 from examples.ppo_recurrent import Model as Recurrent
 from plainpg.envs.images import parts_of
 from plainpg.envs.spaces import assemble, count_options, leaves, map_arrays, pick
-from plainpg.runs.migration import read_and_migrate
+from plainpg.runs.migration import migrate
 
 SCRIPTS = ("pg_reinforce", "pg_a2c", "ppo_discrete", "ppo_continuous")
 
@@ -118,7 +118,7 @@ def named(name: str, space: spaces.Space) -> list[str]:
 
 def load(run: Path) -> ppo.Agent:
     """With the script that wrote the run, and the agent of the example that it came from, if it came from one."""
-    saved = read_and_migrate(run / "checkpoint.pt" if run.is_dir() else run)
+    saved = migrate(run / "checkpoint.pt" if run.is_dir() else run, ppo.FORMAT_VERSION)
     name, config, agent_fn = saved["algorithm"], saved["config"], None
     ppo.require(name in SCRIPTS, f"{name} is a script of your own. Pass its load(run) to export(), from Python.")
     examples = [path.stem for path in Path(__file__).parent.glob("ppo_*.py")]

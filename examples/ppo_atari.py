@@ -24,7 +24,6 @@ gym.register_envs(ale_py)
 
 @dataclass
 class Args(ppo.Args):
-    exp_name: str = "ppo_atari"  # names the run
     env_id: str = "ALE/Breakout-v5"  # only names the game: the flags here set all else
     total_timesteps: int = 10_000_000  # agent steps of four frames, summed over the envs
     learning_rate: float = 2.5e-4  # Adam's step size

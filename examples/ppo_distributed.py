@@ -6,11 +6,12 @@ their data, so all hold the same weights throughout. Rank 0 alone logs, evaluate
     torchrun --nproc-per-node 2 -m examples.ppo_distributed --env-id HalfCheetah-v5
 """
 
+import copy
 import os
 import signal
 from collections.abc import Callable
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, suppress
+from datetime import timedelta
 from functools import partial
 from typing import TypeVar
 
@@ -21,20 +22,13 @@ from torch import Tensor
 
 import plainpg
 import ppo_continuous as ppo
+from plainpg import additions
 
 Message = TypeVar("Message")
 FUNCTIONS = ("env_fn", "model_fn", "eval_env_fn")
 INEXACT = "the ranks after the first began fresh episodes, so that resume is not exact."
-
-
-@dataclass
-class Args(ppo.Args):
-    exp_name: str = "ppo_distributed"  # names the run
-    ranks = 1  # no flag. In a rank's own copy it is their number, and `num_envs` is that rank's share.
-
-    @property
-    def batch_size(self) -> int:
-        return self.ranks * self.num_envs * self.num_steps
+PATIENCE = timedelta(days=7)  # the others wait while rank 0 evaluates
+Args = ppo.Args
 
 
 def joined(x: Tensor) -> Tensor:
@@ -77,19 +71,13 @@ class Agent(ppo.Agent):
             steps.advantage = (advantage - mean) / (std + 1e-8)
 
     def clip_gradients(self) -> Tensor:
-        average([p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None])
+        average([p.grad for group in self.all_groups() for p in group["params"] if p.grad is not None])
         return super().clip_gradients()
 
-    def gradient_step(self, batch: ppo.Batch) -> dict[str, Tensor]:
+    def gradient_step(self, batch: ppo.Batch) -> ppo.Parts:
         parts = {name: x.float().clone() for name, x in super().gradient_step(batch).items()}
         average(list(parts.values()))  # so the KL stops every rank at the same epoch
         return parts
-
-
-class Run(ppo.Run):
-    def save(self, name: str) -> None:
-        self.config |= {"num_envs": self.args.num_envs * dist.get_world_size(), "ranks": dist.get_world_size()}
-        super().save(name)
 
 
 def from_rank_0(x: Message) -> Message:
@@ -109,46 +97,77 @@ def collect(agent: ppo.Agent, envs: ppo.Envs) -> None:
     envs.ended = ended if dist.get_rank() == 0 else []
 
 
+def on_every_rank(on_iteration: Callable, agent: ppo.Agent, metrics: ppo.Metrics) -> None:
+    """With rank 0's metrics, so that what it sets, such as a rate or an env's attribute, is set on all."""
+    on_iteration(agent, from_rank_0(metrics))
+
+
+def share_weights(agent: ppo.Agent) -> None:
+    for x in (*agent.model.state_dict().values(), *agent.added.state_dict().values()):
+        dist.broadcast(x, 0)
+    for group, rate in zip(agent.all_groups(), from_rank_0([x["lr"] for x in agent.all_groups()]), strict=True):
+        group["lr"] = rate
+
+
 def train(given: Args, agent_fn: Callable = Agent, **own_functions: Callable) -> ppo.Agent:
     """It takes the script's `env_fn`, `model_fn`, `eval_env_fn` and `on_iteration` too."""
     rank, ranks, functions = dist.get_rank(), dist.get_world_size(), dict.fromkeys(FUNCTIONS) | own_functions
     functions["agent_fn"] = None if agent_fn is Agent else agent_fn  # it acts as the script's own, which opens the run
-    on_iteration = functions.pop("on_iteration", None)
-    with plainpg.guarded(given) if rank == 0 else ExitStack() as cleanup:
+    own = functions.pop("on_iteration", None)
+    on_iteration = own and partial(on_every_rank, own)
+    with additions.supervise(given, functions) if rank == 0 else ExitStack() as cleanup:
         args, saved = from_rank_0(ppo.settle_args(given, functions) if rank == 0 else (given, {}))
         ppo.require(args.num_envs % ranks == 0, f"--num-envs must be a multiple of the {ranks} ranks.")
         args.cuda, args.device = dist.get_backend() == "nccl", None
-        vars(args).update(num_envs=args.num_envs // ranks, ranks=ranks)
         args.seed = ppo.derive_seed(args.seed, f"rank {rank}") if rank else args.seed  # for its envs and its actions
-        cleanup.enter_context(ppo.own_streams(ppo.derive_seed(args.seed, "globals"), torch.device("cpu")))
-        envs = cleanup.enter_context(closing(ppo.make_envs(functions["env_fn"], args)))
-        agent = ppo.make_agent(args, functions | {"agent_fn": agent_fn}, saved, envs)
-        for x in (*agent.model.state_dict().values(), *agent.added.state_dict().values()):
-            dist.broadcast(x, 0)
+        share = copy.copy(args)
+        share.num_envs //= ranks
+        cleanup.enter_context(ppo.own_streams(ppo.derive_seed(args.seed, "globals")))
+        envs = cleanup.enter_context(closing(ppo.make_envs(functions["env_fn"], share)))
+        for name, value in (envs.fixed_args | {"num_envs": envs.num_envs * ranks, "env_id": share.env_id}).items():
+            setattr(args, name, value)
+        spaces = envs.observation_space, envs.action_space
+        agent = ppo.make_agent(
+            spaces, args, functions | {"agent_fn": agent_fn}, saved if rank == 0 or args.resume else {}
+        )
+        agent.envs = envs
+        share_weights(agent)
+        run = ppo.Run(agent, functions, saved, on_iteration)
+        run.config["ranks"], agent.run_dir = ranks, from_rank_0(run.dir)
         if rank == 0:
-            run = Run(agent, functions | {"on_iteration": on_iteration}, saved if args.resume else {}, cleanup)
             if args.resume and ranks > 1 and agent.global_step < args.total_steps:
                 run.progress.summary["warnings"].append(f"At step {agent.global_step}, {INEXACT}")
+            run.start(cleanup)
         else:
-            envs.reset([ppo.derive_seed(args.seed, f"env {i} {agent.global_step}") for i in range(args.num_envs)])
-            agent.starting = torch.ones(args.num_envs, dtype=torch.bool)
+            envs.reset([ppo.derive_seed(args.seed, f"env {i} {agent.global_step}") for i in range(envs.num_envs)])
             for number in (signal.SIGINT, signal.SIGTERM):  # it must go on until rank 0 has saved
                 cleanup.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
+            if on_iteration and run.progress.to_evaluate:
+                on_iteration(agent, {})
 
         while from_rank_0(agent.global_step < args.total_steps):
+            if own:
+                share_weights(agent)  # it may have drawn on a rank's own random numbers
             if args.anneal_lr:
                 agent.anneal(agent.global_step / args.total_steps)
             collect(agent, envs)
             metrics = agent.update()
-            try:
-                if rank == 0:
-                    run.record(metrics)
-            except (plainpg.Stop, SystemExit):
-                from_rank_0(False)
-                raise
+            if rank == 0:
+                record(run, metrics)
+            elif on_iteration:
+                with suppress(plainpg.Stop):  # rank 0 decides
+                    on_iteration(agent, {})
         if rank == 0:
             run.finish()
     return agent
+
+
+def record(run: ppo.Run, metrics: ppo.Metrics) -> None:
+    try:
+        run.record(metrics)
+    except (plainpg.Stop, SystemExit):
+        from_rank_0(False)
+        raise
 
 
 def start(args: Args, **functions: Callable) -> ppo.Agent:
@@ -156,12 +175,11 @@ def start(args: Args, **functions: Callable) -> ppo.Agent:
     ppo.require(not args.device or args.device == "cpu", "Each rank takes a GPU of its own. Give --cuda, not --device.")
     if on_gpus := args.cuda and torch.cuda.is_available():  # a resumed run needs --cuda again
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if on_gpus else "gloo")
-    try:
-        return train(args, **functions)
-    finally:
-        dist.destroy_process_group()
+    dist.init_process_group("nccl" if on_gpus else "gloo", timeout=PATIENCE)
+    agent = train(args, **functions)
+    dist.destroy_process_group()  # not after an error: NCCL would wait for ranks that are waiting for this one
+    return agent
 
 
 if __name__ == "__main__":
-    ppo.main(args_type=Args, train=start)
+    ppo.main(train=start)

@@ -25,7 +25,6 @@ import ppo_continuous as ppo
 
 @dataclass
 class Args(ppo.Args):
-    exp_name: str = "ppo_lagrangian"  # names the run
     eval_deterministic: bool = False  # the limit binds the sampled actions, so evaluate those
     cost_limit: float = 25.0  # the most that an episode may cost, on average
     cost_target: float = 0.8  # aim at this share of the limit, because the cost swings around its aim
@@ -99,13 +98,13 @@ class Agent(ppo.Agent):
     def as_rewards(self, steps: ppo.Batch) -> ppo.Batch:
         return ppo.Batch(reward=steps.cost, terminated=steps.terminated, done=steps.done)
 
-    def cost_value(self, obs: Tensor) -> Tensor:
-        return self.cost_critic(self.model.features(obs).detach()).flatten()
+    def cost_values(self, batch: ppo.Batch) -> Tensor:
+        return self.cost_critic(self.model.features(batch.obs).detach()).flatten()
 
     def estimate(self, steps: ppo.Batch, value: Tensor) -> None:
         super().estimate(steps, value)
-        cost_value = self.scan(lambda batch: self.cost_value(batch.obs), steps)
-        next_value = self.next_values(steps, cost_value, self.cost_value)
+        cost_value = self.scan(self.cost_values, steps)
+        next_value = self.next_values(steps, cost_value, self.cost_values)
         costs = self.as_rewards(steps)
         advantage = ppo.compute_gae(costs, cost_value, next_value, self.args.gamma, self.args.gae_lambda)
         steps.cost_target = cost_value + advantage
@@ -113,9 +112,9 @@ class Agent(ppo.Agent):
             advantage = ppo.standardise(advantage, steps.live)
         steps.advantage = (steps.advantage - self.multiplier * advantage) / (1 + self.multiplier)
 
-    def loss(self, batch: ppo.Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, batch: ppo.Batch) -> tuple[Tensor, ppo.Parts]:
         loss, parts = super().loss(batch)
-        parts["losses/cost_value_loss"] = 0.5 * (self.cost_value(batch.obs) - batch.cost_target).square().mean()
+        parts["losses/cost_value_loss"] = 0.5 * (self.cost_values(batch) - batch.cost_target).square().mean()
         return loss + self.args.vf_coef * parts["losses/cost_value_loss"], parts
 
 

@@ -14,14 +14,12 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import Space
-from torch import Tensor
 
 import ppo_discrete as ppo
 
 
 @dataclass
 class Args(ppo.Args):
-    exp_name: str = "ppo_level_replay"  # names the run
     gamma: float = 0.99  # discount factor
     update_epochs: int = 4  # passes over each rollout
     eval_episodes: int = 100  # episodes in an evaluation, each on a held-out level
@@ -75,7 +73,7 @@ class Agent(ppo.Agent):
         step.level = ppo.read_info(infos, "level").long()
         super().store(step, infos)
 
-    def conclude(self, steps: ppo.Batch, history: list[dict[str, Tensor]]) -> dict[str, float]:
+    def conclude(self, steps: ppo.Batch, history: list[ppo.Parts]) -> dict[str, float]:
         sizes = (steps.target - steps.old_value).abs()
         terms = torch.stack([sizes, torch.ones_like(sizes)], 1)
         sums = ppo.running_sums(terms, (~steps.first).float(), self.surprise)  # an episode may span rollouts
@@ -83,7 +81,7 @@ class Agent(ppo.Agent):
         for level, score in zip(steps.level[steps.done].cpu().tolist(), means[steps.done].cpu().tolist(), strict=True):
             self.scores[level], self.last_played[level] = score, self.last_played.max() + 1
         if self.args.prioritise:
-            self.envs.set_attr("level_chances", self.chances())  # type: ignore[misc]
+            self.envs.set_attr("level_chances", self.chances())
         return super().conclude(steps, history) | {"charts/levels_seen": int(np.count_nonzero(self.last_played))}
 
     def chances(self) -> np.ndarray:

@@ -22,7 +22,6 @@ from plainpg.envs.spaces import assemble, leaves
 
 @dataclass
 class Args(ppo.Args):
-    exp_name: str = "ppo_mixed_actions"  # names the run
     env_id: str = "Pendulum-v1"  # a Gymnasium id; module:Id imports your module first
 
 
@@ -53,8 +52,11 @@ class Choice:
     def entropy(self) -> Tensor:
         return self.distribution.entropy()
 
+    def kl(self, other: "Choice") -> Tensor:
+        return (self.distribution.probs * (self.distribution.logits - other.distribution.logits)).sum(-1)
+
     def only(self, allowed: Tensor) -> "Choice":
-        return Choice(self.logits.where(allowed[:, 0], -1e9))
+        return Choice(self.logits.where(allowed[:, 0].to(self.logits.device), -1e9))
 
 
 class ChoiceHead(nn.Module):
@@ -87,6 +89,17 @@ class Product:
 
     def entropy(self) -> Tensor:
         return torch.stack([part.entropy() for part in self.parts]).sum(0)
+
+    def kl(self, other: "Product") -> Tensor:
+        pairs: list = list(zip(self.parts, other.parts, strict=True))
+        return torch.stack([own.kl(theirs) for own, theirs in pairs]).sum(0)
+
+    @property
+    def log_std(self) -> Tensor:
+        stds = [part.log_std for part in self.parts if isinstance(part, ppo.Gaussian)]
+        if not stds:
+            raise AttributeError("log_std")
+        return torch.cat(stds)
 
 
 class Actions(dict):
@@ -121,11 +134,6 @@ class ProductHead(nn.Module):
     def to_env(self, action: Tensor) -> Actions:
         pairs = zip(self.parts, action.split(self.widths, 1), strict=True)
         return Actions(self.space, [head.to_env(x) for head, x in pairs])
-
-    @property
-    def log_std(self) -> Tensor:
-        stds: list[Tensor] = [head.log_std for head in self.parts if isinstance(head, ppo.GaussianHead)]
-        return torch.cat(stds) if stds else self.parts[0].log_std  # then, like each of its parts, it has none
 
     @property
     def options(self) -> Tensor:

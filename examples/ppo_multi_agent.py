@@ -23,7 +23,6 @@ from plainpg.envs import from_pettingzoo
 
 @dataclass
 class Args(ppo.Args):
-    exp_name: str = "ppo_multi_agent"  # names the run
     env_id: str = "mpe2.simple_spread_v4"  # a module with a `parallel_env`, which gets --env-kwargs
     num_envs: int = 48  # agents stepped side by side, rounded up to whole games
     num_steps: int = 50  # steps of each agent in a rollout

@@ -10,7 +10,7 @@ Pinto et al. (2017), https://arxiv.org/abs/1710.06542
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import ClassVar, cast
 
 import gymnasium as gym
 import numpy as np
@@ -25,9 +25,9 @@ from plainpg.envs.images import parts_of
 
 @dataclass
 class Args(ppo.Args):
-    exp_name: str = "ppo_privileged"  # names the run
     env_id: str = "Pendulum-v1"  # a Gymnasium id; module:Id imports your module first
     actor_keys: tuple[str, ...] = ()  # the parts of the Dict observation that the actor sees
+    sees_every_group: ClassVar[bool] = True  # of a simulator, where a script sees only the actor's
 
 
 class Noisy(gym.ObservationWrapper):

@@ -25,7 +25,6 @@ from examples.ppo_mixed_actions import make_head
 
 @dataclass
 class Args(ppo.Args):
-    exp_name: str = "ppo_recurrent"  # names the run
     env_id: str = "CartPole-v1"  # a Gymnasium id; module:Id imports your module first
     learning_rate: float = 2e-3  # Adam's step size
     num_envs: int = 8  # envs stepped side by side
@@ -104,9 +103,9 @@ class Agent(ppo.Agent):
     def values(self, batch: ppo.Batch) -> Tensor:
         return self.forward(batch)[1]
 
-    def next_values(self, steps: ppo.Batch, value: Tensor, critic: Callable[[Tensor], Tensor]) -> Tensor:
+    def next_values(self, steps: ppo.Batch, value: Tensor, critic: Callable[[ppo.Batch], Tensor]) -> Tensor:
         """`next_memory` is from before any reset, so a time limit bootstraps with the ended episode's memory."""
-        return self.scan(self.values, ppo.Batch(obs=steps.next_obs, memory=steps.next_memory))
+        return self.scan(critic, ppo.Batch(obs=steps.next_obs, memory=steps.next_memory))
 
     def minibatches(self, samples: ppo.Batch, steps: ppo.Batch) -> Iterator[ppo.Batch]:
         """Batches of (L, S, ...) whole sequences. The shorter ones are padded with steps that are not `live`."""
@@ -117,7 +116,7 @@ class Agent(ppo.Agent):
             batch.live = rows[:, part] >= 0
             yield batch
 
-    def loss(self, batch: ppo.Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, batch: ppo.Batch) -> tuple[Tensor, ppo.Parts]:
         batch.output, _ = self.model.unroll(batch.obs, batch.memory[0])
         return super().loss(batch[batch.live.nonzero(as_tuple=True)])
 

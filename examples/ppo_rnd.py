@@ -20,7 +20,6 @@ import ppo_discrete as ppo
 
 @dataclass
 class Args(ppo.Args):
-    exp_name: str = "ppo_rnd"  # names the run
     gamma: float = 0.99  # discount factor
     update_epochs: int = 4  # passes over each rollout
     bonus_coef: float = 0.002  # what a step of typical novelty is paid, in the env's reward units
@@ -60,7 +59,7 @@ class Agent(ppo.Agent):
         steps.reward = steps.reward + bonus
         return super().rewards(steps)
 
-    def loss(self, batch: ppo.Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, batch: ppo.Batch) -> tuple[Tensor, ppo.Parts]:
         loss, parts = super().loss(batch)
         parts["losses/predictor_loss"] = self.novelty(batch).mean()
         return loss + parts["losses/predictor_loss"], parts

@@ -19,7 +19,7 @@ from typing import Literal
 import gymnasium as gym
 import torch
 from gymnasium import Space, spaces
-from torch import Tensor, nn
+from torch import nn
 
 import ppo_continuous as ppo
 from examples import ppo_privileged
@@ -28,7 +28,6 @@ from plainpg.envs.simulators import CRITIC_GROUPS, actor_group
 
 @dataclass
 class Args(ppo_privileged.Args):
-    exp_name: str = "ppo_robot"  # names the run
     env_id: str = "Mjlab-Cartpole-Swingup"  # a task of mjlab or Isaac Lab; --env-kwargs set fields of its config
     total_timesteps: int = 100_000_000  # env steps to train for, summed over the envs
     learning_rate: float = 1e-3  # Adam's first step size
@@ -108,7 +107,7 @@ class Agent(ppo_privileged.Agent):
     def __init__(self, observation_space: Space, action_space: Space, args: Args, model: Model | None = None) -> None:
         super().__init__(observation_space, action_space, args, model or Model(observation_space, action_space, args))
 
-    def gradient_step(self, batch: ppo.Batch) -> dict[str, Tensor]:
+    def gradient_step(self, batch: ppo.Batch) -> ppo.Parts:
         parts = super().gradient_step(batch)
         kl = float(parts["losses/approx_kl"])
         if self.args.anneal_lr or kl < 1e-8:  # an update's first step finds the very policy that acted

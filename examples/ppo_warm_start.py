@@ -21,7 +21,6 @@ from examples.ppo_mixed_actions import make_head
 
 @dataclass
 class Args(ppo.Args):
-    exp_name: str = "ppo_warm_start"  # names the run
     env_id: str = "Pendulum-v1"  # a Gymnasium id; module:Id imports your module first
     demos: str | None = None  # an .npz file with the arrays `observations` and `actions`, in the env's units
     clone_steps: int = 2000  # gradient steps of cloning, each on 256 samples

@@ -22,7 +22,7 @@ from optuna.trial import TrialState
 
 import plainpg
 import ppo_discrete as ppo
-from plainpg.runs import secrets
+from plainpg import secrets
 
 SPACE: dict[str, BaseDistribution] = {
     "learning_rate": FloatDistribution(3e-5, 1e-2, log=True),
@@ -51,7 +51,7 @@ def score(args: Args, params: dict, seed: int, name: str, trial: optuna.Trial | 
                 raise plainpg.Stop
 
     folder = Path(str(args.run_dir), name)
-    settings = {name: getattr(args, name) for name in asdict(ppo.Args())} | params
+    settings = {name: getattr(args, name) for name in asdict(ppo.Args())} | params | {"typed": ()}
     settings |= {"seed": seed, "run_dir": str(folder), "eval_every": args.eval_every or args.total_timesteps // 5}
     has_begun = (folder / "checkpoint.pt").exists()
     resumed = {"resume": str(folder), "env_kwargs": args.env_kwargs}  # which may hold a secret that no run keeps
@@ -98,7 +98,9 @@ def open_study(args: Args, argv: list[str]) -> None:
     with filelock.FileLock(folder / ".lock", timeout=0):
         storage, pruner = f"sqlite:///{folder / 'study.db'}", optuna.pruners.MedianPruner(n_startup_trials=3)
         study = optuna.create_study(storage=storage, study_name="ppo", direction="maximize", load_if_exists=True)
-        settings = json.dumps(secrets.hide(asdict(args)) | {"trials": None, "final_seeds": None, "run_dir": None})
+        settings = json.dumps(
+            secrets.hide(asdict(args)) | {"typed": None, "trials": None, "final_seeds": None, "run_dir": None}
+        )
         began_with = json.loads(study.user_attrs.get("settings", "{}") if any(folder.glob("trial-*")) else "{}")
         is_same = all(json.loads(settings).get(name) == x for name, x in began_with.items())
         ppo.require(is_same, f"{folder} holds a search with other flags. Give them again, or another --run-dir.")

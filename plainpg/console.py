@@ -19,7 +19,7 @@ def digits(x: float) -> str:
 
 
 class Warnings:
-    """Prints each kind of warning once, and adds it to the list that a run's summary keeps."""
+    """Prints each kind of warning once, and keeps it for the run's summary."""
 
     def __init__(self, messages: list[str], kinds: list[str]) -> None:
         self.messages, self.kinds = messages, kinds

@@ -1,4 +1,7 @@
-"""All that the package may touch of a script. It imports none, and a user's copy is as good as ours."""
+"""All that the package touches of a script. It imports none, and a user's copy is as good as ours.
+
+Like `additions.py`, this is frozen: the package may come to use less of it, and never more.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -17,58 +20,42 @@ from tqdm import tqdm
 AnyEnv = gym.Env | gym.vector.VectorEnv
 Rows = Sequence | np.ndarray | Tensor | dict  # an entry for each env, in a list or a vector env's batch
 Metrics = dict[str, float]
-Functions = dict[str, Callable | None]  # env_fn, model_fn, agent_fn, eval_env_fn and on_iteration
+Functions = dict[str, Callable | None]  # env_fn, model_fn, agent_fn and eval_env_fn
 Episode = dict  # its `step`, `return`, `length` and last `info`
+EnvFn = Callable | gym.Env | None
+NewEnv = Callable[..., AnyEnv]  # a script's `new_env(env_fn, args, training)`
 
 
 class Args(Protocol):
-    """The fields that all four scripts have. Those that only some have are read with getattr."""
+    """With the fields of `Flags`. A copy may delete any other flag, so those are read with getattr and a default."""
 
     __dataclass_fields__: ClassVar[dict[str, Field]]
     total_timesteps: int
-    learning_rate: float
-    anneal_lr: bool
     num_envs: int
-    actor_layers: tuple[int, ...]
-    critic_layers: tuple[int, ...]
-    shared_layers: tuple[int, ...]
     env_id: str
-    env_kwargs: dict[str, object]
-    env_wrappers: tuple[str, ...]
+    env_kwargs: dict
     max_episode_steps: int | None
-    native_envs: bool
-    async_envs: bool
-    num_workers: int | None
-    norm_obs: bool
-    action_masks: bool
-    exp_name: str
     seed: int
-    torch_deterministic: bool
     cuda: bool
     device: str | None
-    compile: bool
     run_dir: str | None
-    save_model: bool
-    checkpoint_every: int
-    log_every: int
-    eval_every: int
+    resume: str | None
     eval_episodes: int
     eval_deterministic: bool
-    eval_envs: dict[str, dict]
+    typed: tuple[str, ...]
+
+    env_wrappers: tuple[str, ...]
+    async_envs: bool
+    num_workers: int | None
+    compile: bool
+    eval_envs: dict
     capture_video: bool
-    track: bool
-    wandb_project_name: str
-    wandb_entity: str | None
-    wandb_group: str | None
     log_info: tuple[str, ...]
-    resume: str | None
     init_from: str | None
     evaluate: str | None
     render: bool
-    typed: list[str]  # the fields that the command line named
+    sees_every_group: ClassVar[bool]
 
-    @property
-    def obs_encoding(self) -> str: ...
     @property
     def total_steps(self) -> int: ...
 
@@ -81,7 +68,6 @@ class Batch(Protocol):
     advantage: Tensor
 
     def __getitem__(self, index: object) -> Self: ...
-    def map(self, function: Callable) -> Self: ...
 
 
 class Policy(Protocol):
@@ -102,17 +88,24 @@ class Encoder(Protocol):
 class Envs(Protocol):
     """A script's own, or the workers or the vector env that stand behind the same interface."""
 
+    whole_episodes: bool
+    step_cap: int
+    fixed_args: dict
     observation_space: gym.Space
     action_space: gym.Space
     num_envs: int
+    global_step: int
     obs: Rows
     infos: Rows
     starting: Rows
     ended: list[Episode]
 
-    def reset(self, seeds: list[int], global_step: int = 0) -> None: ...
+    def __init__(self, envs: list[gym.Env], args: Args) -> None: ...
+    @classmethod
+    def prepare(cls, env: gym.Env, args: Args, training: bool) -> gym.Env: ...  # it then has an `episode_score`
+    def reset(self, seeds: Sequence[int]) -> None: ...
     def masks(self) -> Rows | None: ...
-    def step(self, actions: Rows, *playing: Tensor) -> tuple: ...
+    def step(self, actions: Rows, *playing: list[bool]) -> tuple: ...
     def call(self, name: str, *args: object, **kwargs: object) -> tuple: ...
     def get_attr(self, name: str) -> tuple: ...
     def set_attr(self, name: str, values: object) -> None: ...
@@ -125,7 +118,7 @@ class Head(Protocol):
 
 class Model(Protocol):
     head: Head
-    obs_normaliser: nn.Module | None
+    obs_normaliser: nn.Module | None  # with a `count` and a `clip`
 
     def value(self, obs: Tensor) -> Tensor: ...
     def parameters(self) -> Sequence[nn.Parameter]: ...
@@ -134,7 +127,6 @@ class Model(Protocol):
 
 
 class Agent(Protocol):
-    UNSAVED: ClassVar[tuple[str, ...]]
     observation_space: gym.Space
     action_space: gym.Space
     args: Args
@@ -142,59 +134,33 @@ class Agent(Protocol):
     encode: Encoder
     model: Model
     envs: Envs
-    rollout: list[Batch]
-    awaiting: SimpleNamespace
     added: nn.ModuleList
-    optimizer: torch.optim.Optimizer
-    latest: SimpleNamespace
+    optimizers: list[torch.optim.Optimizer]
+    rollout: list[Batch]
+    latest: Batch | None
     global_step: int
 
     def new_step(self, obs: Rows, masks: Rows | None) -> Batch: ...
     def policy(self, step: Batch, training: bool) -> Policy: ...
     def forward(self, batch: Batch) -> tuple[Policy, Tensor]: ...
-    def predict_batch(self, obs: Rows, deterministic: bool, masks: Rows | None, first: Rows) -> Rows: ...
-    def anneal(self, progress: float) -> None: ...
+    def loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]: ...
     def eval_mode(self) -> ExitStack: ...
-    def tensor(self, x: Rows) -> Tensor: ...
     def state_dict(self) -> dict: ...
-
-
-NewEnv = Callable[..., AnyEnv]  # a script's `new_env(env_fn, args, training)`
-Evaluate = Callable[..., list[float]]  # and its `evaluate(agent, env, episodes, seed, deterministic)`
+    def load_state_dict(self, state: dict) -> None: ...
 
 
 class Run(Protocol):
     agent: Agent
-    args: Args
-    functions: Functions
+    saved: dict  # the checkpoint that it resumes, if it does
+    on_iteration: Callable | None
+    eval_env_fn: Callable | None
     config: dict
     dir: Path
-    progress: SimpleNamespace
-    extras: list["Extra"]
+    progress: SimpleNamespace  # with `episodes`, `unlogged` and `summary`
     board: SummaryWriter
     bar: tqdm
-    began: float  # the moment from which training's seconds count
+    began: float  # the moment from which training's seconds count. Time that is not training's is added to it.
 
-    def due(self, every: int) -> bool: ...
-    def evaluate(self) -> Metrics: ...
+    def evaluate(self, env_fn: Callable | None, args: Args, deterministic: bool) -> float: ...
     def save(self, name: str) -> None: ...
     def write(self, name: str, content: bytes) -> None: ...
-
-
-class Extra:
-    """An addition to a script's `Run`, which calls these in this order. It is made before anything is written."""
-
-    name: ClassVar[str]  # of its state in a checkpoint
-
-    def start(self) -> None:
-        """Once the directory has its first checkpoint."""
-
-    def record(self, metrics: Metrics, episodes: list[Episode]) -> bool:
-        """After each update and any evaluation. It may add metrics, and says whether they need a row now."""
-        return False
-
-    def report(self, row: Metrics) -> None:
-        """After logging and saving. The row is empty if none was due."""
-
-    def state_dict(self) -> dict:
-        return {}

@@ -1,4 +1,4 @@
-"""Seeds, and the global random streams of Python, NumPy and torch."""
+"""The global random streams of Python, NumPy and torch."""
 
 import random
 from collections.abc import Iterator
@@ -17,11 +17,6 @@ class RandomState(NamedTuple):
     numpy: tuple
     cpu: Tensor
     devices: dict[str, Tensor]  # by the device's type
-
-
-def derive_seed(seed: int, purpose: str) -> int:
-    """An independent seed for each purpose, as the scripts derive it."""
-    return int(np.random.SeedSequence(seed, spawn_key=tuple(purpose.encode())).generate_state(1)[0])
 
 
 def seed_globals(seed: int) -> None:
@@ -45,12 +40,9 @@ def set_random_state(state: RandomState, device: torch.device) -> None:
 
 
 @contextmanager
-def separate_streams(seed: int, device: torch.device) -> Iterator[None]:
-    """Draw from streams of this seed, and leave those of training as they were."""
+def preserved(device: torch.device) -> Iterator[None]:
+    """Whatever is drawn within this, training goes on as if nothing had been."""
     state = get_random_state(device)
-    seed_globals(seed)
-    if device.type != "cpu":
-        torch.manual_seed(seed)
     try:
         yield
     finally:

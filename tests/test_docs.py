@@ -27,7 +27,7 @@ def run_as_main(program, argv, monkeypatch):
 def test_another_optimiser_and_schedule(monkeypatch):
     run_as_main(OPTIMISER, flags(ppo_discrete, log_every=1, learning_rate=0.004), monkeypatch)
     assert [row["charts/learning_rate"] for row in metrics()] == pytest.approx([4e-3, 3.414e-3, 2e-3, 5.86e-4], 1e-3)
-    assert "square_avg" in checkpoint()["agent"]["optimizer"]["<state>"]["state"][0]
+    assert "square_avg" in checkpoint()["agent"]["optimizers"][0]["<state>"]["state"][0]
 
 
 def test_the_extra_loss_on_a_vector_env_whose_envs_all_reset_at_once():

@@ -105,22 +105,36 @@ class VecEnv(Physics):
         return self.get_observations(), reward, time_out.long(), self.extras | {"time_outs": time_out}
 
 
-class ManiSkill(Physics, gym.vector.VectorEnv):
-    """mani_skill.vector.wrappers.gymnasium.ManiSkillVectorEnv."""
+class Scene(Physics, gym.Env):
+    """mani_skill.envs.sapien_env.BaseEnv. Its time limit is a wrapper's, and its spec has none."""
 
-    metadata, max_episode_steps = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}, LIMIT
-    single_observation_space, single_action_space = Box(-np.inf, np.inf, (1,)), Box(-1, 1, (1,))
     elapsed_steps = property(lambda self: self.episode_length_buf)
 
+
+class ManiSkill(gym.vector.VectorEnv):
+    """mani_skill.vector.wrappers.gymnasium.ManiSkillVectorEnv, whose own `call` and `get_attr` do not work."""
+
+    metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+    single_observation_space, single_action_space = Box(-np.inf, np.inf, (1,)), Box(-1, 1, (1,))
+    unwrapped = property(lambda self: self._env.unwrapped)
+
+    def __init__(self, *given):
+        self._env = gym.wrappers.TimeLimit(Scene(*given), LIMIT)
+        self.num_envs = self.unwrapped.num_envs
+
+    def call(self, name, *args, **kwargs):
+        return getattr(self.env, name)(*args, **kwargs)
+
     def reset(self, *, seed=None, options=None):
-        self.restart_all()
-        return self.state[:, :1], {}
+        self.unwrapped.restart_all()
+        return self.unwrapped.state[:, :1], {}
 
     def step(self, actions):
-        reward, time_out = self.advance(actions)
-        infos = {"final_observation": self.state[:, :1].clone(), "_final_observation": time_out}
-        self.restart(time_out)
-        return self.state[:, :1], reward, torch.zeros_like(time_out), time_out, infos
+        scene = self.unwrapped
+        reward, time_out = scene.advance(actions)
+        infos = {"final_observation": scene.state[:, :1].clone(), "_final_observation": time_out}
+        scene.restart(time_out)
+        return scene.state[:, :1], reward, torch.zeros_like(time_out), time_out, infos
 
 
 gym.register("Isaac-v0", Isaac, disable_env_checker=True)

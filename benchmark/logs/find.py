@@ -87,6 +87,16 @@ def lies_in(run: Run, path: str) -> bool:
     return own.resolve().is_relative_to(Path(path).resolve()) or fnmatchcase(str(own), path)
 
 
+def file_lone_runs(runs: list[Run]) -> None:
+    """A script learns the same alone, so such runs join its others, if those had one version of the package."""
+    packages = defaultdict(set)
+    for run in runs:
+        packages[run.config.get("script_hash")].update(filter(None, [run.config.get("package_hash")]))
+    for run in runs:
+        if run.source == "plainpg" and len(found := packages[run.config.get("script_hash")]) == 1 and not run.unseen:
+            run.config.setdefault("package_hash", *found)
+
+
 def find_runs(
     paths: list[Path], notes: list[str], window: int = WINDOW, env_id: str = "", groups: Sequence[list[str]] = ()
 ) -> list[Run]:
@@ -101,6 +111,7 @@ def find_runs(
             notes.append(f"{path} holds no runs that were not read already.")
         runs += found
 
+    file_lone_runs(runs)
     known, numbered = {str(run.config["env_id"]) for run in runs if run.config["env_id"]}, defaultdict(set)
     for run in runs:
         if run.summary and window != WINDOW and run.smoothing == f"mean of the last {window} episodes":

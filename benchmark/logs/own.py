@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from plainpg.runs.format import FORMAT_VERSION
-from plainpg.runs.secrets import hide
+from plainpg.secrets import hide
 
 from .runs import GIVEN, TRAINING, Run, is_number, read_columns, read_lines, thin
 

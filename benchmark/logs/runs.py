@@ -15,6 +15,7 @@ from plainpg.runs.format import BOOKKEEPING
 CURVE_POINTS, WINDOW = 100, 100  # the episodes that a training return is the mean of, in curves and tables alike
 EVALUATION, TRAINING, GIVEN = "evaluation return", "training return", "value as given"
 FUNCTIONS = ("env_fn", "model_fn", "agent_fn", "eval_env_fn", "on_iteration")
+OF_A_LONE_RUN: dict = {"env_wrappers": []}  # it lacks the package's flags, of which this one is part of a setting
 
 
 @dataclass
@@ -56,7 +57,8 @@ class Run:
     def arguments(self) -> dict[str, str]:
         """All that tells it from other runs of its name, but for the version of its script."""
         hidden = {*BOOKKEEPING, "env_id", "exp_name", "script_hash", "format_version"}
-        arguments = {key: as_text(value) for key, value in sorted(self.config.items()) if key not in hidden}
+        config = OF_A_LONE_RUN | self.config if self.source == "plainpg" else self.config
+        arguments = {key: as_text(value) for key, value in sorted(config.items()) if key not in hidden}
         if self.config.get("init_from"):  # format 1 kept only the path of the run that it started from
             arguments.setdefault("init_setting", str(self.config["init_from"]))
         if self.unseen:

@@ -12,8 +12,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from benchmark.speed.runner import read_flags, write_run
-from plainpg.randomness import derive_seed
+from benchmark.speed.runner import evaluation_seed, read_flags, write_run
 
 if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
@@ -79,7 +78,7 @@ def make_tuned(settings: dict) -> "BaseAlgorithm":
 def evaluate(model: "BaseAlgorithm", settings: dict) -> float:
     env, normaliser, total = gym.make(settings["env_id"]), model.get_vec_normalize_env(), 0.0
     for episode in range(settings["eval_episodes"]):
-        (obs, _), over = env.reset(seed=None if episode else derive_seed(settings["seed"], "evaluation")), False
+        (obs, _), over = env.reset(seed=None if episode else evaluation_seed(settings["seed"])), False
         while not over:
             action, _ = model.predict(normaliser.normalize_obs(obs) if normaliser else obs, deterministic=True)
             obs, reward, terminated, truncated, _ = env.step(action if action.ndim else action.item())

@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmark.speed.runner import read_flags, write_run
-from plainpg.envs.vector import batched
-from plainpg.protocols import Args
-from plainpg.randomness import derive_seed, seed_globals
+from benchmark.speed.runner import evaluation_seed, read_flags, write_run
+from plainpg.envs.simulators import Simulator
+from plainpg.envs.vector import Rounds
+from plainpg.protocols import Args, Envs
+from plainpg.randomness import seed_globals
 
 if TYPE_CHECKING:
     from rsl_rl.runners import OnPolicyRunner
@@ -75,10 +76,12 @@ def on_mjlab(settings: dict) -> "OnPolicyRunner":
 
 
 def evaluate(runner: "OnPolicyRunner", settings: dict) -> float:
-    args = SimpleNamespace(log_info=(), max_episode_steps=None, actor_keys=())
-    envs, policy = batched(runner.env, cast(Args, args), settings["eval_episodes"]), runner.get_inference_policy()
+    args = SimpleNamespace(log_info=(), max_episode_steps=None, sees_every_group=True)
+    kind = cast(type[Envs], SimpleNamespace(whole_episodes=False, step_cap=10_000))
+    envs = Rounds(Simulator(runner.env, is_vec_env=True), kind, cast(Args, args), False, None)
+    policy = runner.get_inference_policy()
     with torch.inference_mode():
-        envs.reset([derive_seed(settings["seed"], "evaluation")])
+        envs.reset([evaluation_seed(settings["seed"])])
         while len(envs.ended) < settings["eval_episodes"]:
             envs.step(policy(envs.obs))
     return float(np.mean([episode["return"] for episode in envs.ended]))

@@ -5,6 +5,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
+
+def evaluation_seed(seed: int) -> int:
+    """The one that our scripts evaluate on."""
+    return int(np.random.SeedSequence(seed, spawn_key=tuple(b"evaluation")).generate_state(1)[0])
+
 
 def read_flags(argv: list[str]) -> dict:
     """Each is --name=value."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import plainpg
 from plainpg.runs.format import package_sources
-from plainpg.runs.sources import local_sources
+from plainpg.sources import local_sources
 
 INSTALLED = Path(plainpg.__file__).parents[1]  # the clone, or site-packages
 
@@ -43,7 +43,7 @@ def imported_code(program: Path, importers: tuple[Path, ...] = ()) -> dict[str, 
     """By file name: the plainpg package, the scripts that it imports, and any module through which it does."""
     found: dict[str, bytes] = {}
     for name in imported_names(program):
-        if name == "plainpg":
+        if name.partition(".")[0] == "plainpg":
             found |= package_sources()
         path = None if name.startswith("plainpg") else locate(name, [x.parent for x in (*importers, program)])
         if not path or path.resolve() in (*importers, program):

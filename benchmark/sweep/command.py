@@ -13,7 +13,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from plainpg.runs.secrets import holds_secret
+from plainpg.secrets import holds_secret
 
 from .code import find_script, imported_code
 from .jobs import Job, hash_others

@@ -1,72 +1,73 @@
 """Checks a run's arguments against the machine and the saved run, and takes from that run what they leave open."""
 
+import copy
 import os
+import re
 import sys
-from dataclasses import MISSING, asdict, fields
+from collections.abc import Callable
+from dataclasses import asdict
 from importlib.machinery import all_suffixes
 from pathlib import Path
+from typing import cast
 
 import torch
 
+from .. import secrets
 from ..console import say, say_once
 from ..envs import video
 from ..envs.making import takes_args
 from ..errors import flag, require
-from ..protocols import Args, Functions
-from ..runs import identity, secrets
-from ..runs.format import BOOKKEEPING, setting_hash
-from ..runs.sources import modules_named_by
-
-# Saved weights mean nothing without these.
-MODEL_ARGS = """actor_layers critic_layers shared_layers activation critic_norm norm_activation obs_encoding norm_obs
-    action_limit""".split()
-# With the fields of the protocol, these are all that the four scripts have. A copy or a subclass added any other.
-ALGORITHM_ARGS = """critic_learning_rate num_steps gamma gae_lambda num_minibatches update_epochs recompute_advantages
-    clip_coef clip_vloss target_kl norm_adv ent_coef vf_coef max_grad_norm baseline init_log_std norm_reward""".split()
+from ..protocols import Args
+from ..runs.describing import describe_functions
+from ..runs.format import BOOKKEEPING, MODEL_ARGS, added_fields, changed_fields, setting_hash
+from ..runs.guard import supervised
+from ..runs.migration import Saved
+from ..sources import modules_named_by
 
 
-def changed_fields(args: Args) -> list[str]:
-    defaults = {x.name: x.default if x.default_factory is MISSING else x.default_factory() for x in fields(args)}
-    return [name for name, default in defaults.items() if getattr(args, name) != default]
-
-
-def complete_args(args: Args, given: Args, functions: Functions, saved: dict) -> None:
-    """`args` is the run's own copy of those that were `given`. If it resumes, the script has merged the saved ones."""
+def complete(args: Args, given: Args, saved: dict, read_checkpoint: Callable[[str], dict]) -> tuple[Args, dict]:
+    """If the run resumes, the script has merged the saved arguments into `args`."""
     require(not args.evaluate, "train() does not take `evaluate`: call load() and evaluate().")
     say_once.cache_clear()
-    named = [*given.typed, *changed_fields(given)]
+    run, args, named = supervised(), copy.deepcopy(args), [*given.typed, *changed_fields(given)]
     if args.resume:
-        check_continuation(args, named, saved)
-        has_env = functions["env_fn"] or "env_fn" not in saved["config"]
+        run.saved = cast(Saved, saved)
+        check_continuation(args, named, run.saved)
+        has_env = run.functions["env_fn"] or "env_fn" not in saved["config"]
         require(has_env, "This run was given an env_fn. Use its own program, or pass the same again from Python.")
-        is_same_dir = "run_dir" not in named or Path(str(args.run_dir)).resolve() == saved["dir"].resolve()
-        require(is_same_dir, f"--run-dir {args.run_dir} contradicts --resume, which goes on in the run's own.")
     elif args.init_from:
+        saved = run.origin = cast(Saved, read_checkpoint(args.init_from))
+        run.described["init_setting"] = setting_hash(saved["config"]) + run.origin.which_policy()
         inherit(args, named, saved)
-    env_fn = functions["env_fn"]
-    is_heard = not env_fn or takes_args(env_fn) or not (args.env_kwargs or args.native_envs or args.eval_envs)
-    require(is_heard, "env_fn ignores env_kwargs, eval_envs and native_envs. Give it a parameter `args` to read them.")
-    secrets.check_wrappers(args)
+    require_heard(run.functions["env_fn"], args, ["env_kwargs", "native_envs"])
+    own = run.functions["eval_env_fn"]
+    require_heard(own if callable(own) else run.functions["env_fn"], args, ["eval_envs"])
+    secrets.check_wrappers(args.env_wrappers)
     check_machine(args)
-    vars(args)["described"] = identity.describe_functions(functions, args) | vars(args).get("origin", {})
+    run.described |= describe_functions(run.functions, args)
+    return args, saved
 
 
-def check_continuation(args: Args, named: list[str], saved: dict) -> None:
+def require_heard(env_fn: Callable | None, args: Args, names: list[str]) -> None:
+    for name in names if env_fn and not takes_args(env_fn) else ():
+        require(not getattr(args, name, None), f"env_fn ignores {flag(name)}. Give it a parameter `args` to read it.")
+
+
+def check_continuation(args: Args, named: list[str], saved: Saved) -> None:
     """For --resume and --evaluate."""
     config, own = saved["config"], asdict(args)
     lacking = sorted(set(config.get("added_args", ())) - own.keys())
     require(not lacking, f"This program lacks the run's arguments {lacking}. Use the one in its source/.")
     for name in own:
-        if args.resume and secrets.HIDDEN in str(config.get(name)):
-            is_same = secrets.hide({name: own[name]})[name] == config[name]
-            require(is_same, f"{flag(name)} contradicts the saved run's {config[name]}.")
+        if args.resume and secrets.HIDDEN in str(config.get(name)):  # a secret may have been renewed
+            now, before = (re.sub("<secret.*?>", "", str(x)) for x in (secrets.hide(own[name], name), config[name]))
+            require(now == before, f"{flag(name)} contradicts the saved run's {config[name]}.")
         require(secrets.HIDDEN not in str(own[name]), f"A run keeps no secrets. Give {flag(name)} {own[name]} again.")
-    refuse_modules_within(saved["dir"], args, named)
+    refuse_modules_within(saved.path.parent, args, named)
     if "device" not in named:
         args.device = None
     if not {"cuda", "device"} & set(named):
         keep_device(args, config.get("device"))
-    vars(args)["saved_spaces"] = saved["spaces"]
 
 
 def refuse_modules_within(folder: Path, args: Args, named: list[str]) -> None:
@@ -105,20 +106,14 @@ def keep_device(args: Args, used: str | None) -> None:
 def check_machine(args: Args) -> None:
     has_device = not args.device or is_available(args.device)
     require(has_device, f"--device {args.device} is not available. Leave it out to use the CPU.")
-    if args.cuda and not (args.device or torch.cuda.is_available()):
-        say("--cuda: no GPU is available, so this runs on the CPU.")
     if args.capture_video:
         video.check_writer()
-
-
-def added_fields(args: Args) -> list[str]:
-    return [name for name in asdict(args) if name not in (*Args.__annotations__, *MODEL_ARGS, *ALGORITHM_ARGS)]
 
 
 def inherit(args: Args, named: list[str], saved: dict) -> None:
     """For --init-from: take the model's arguments from that run, and those that a copy or a subclass added."""
     before = saved["config"]
-    for name in (x for x in (*MODEL_ARGS, *added_fields(args)) if x in before and x in vars(args)):
+    for name in (x for x in (*MODEL_ARGS, *added_fields(args)) if x in before and hasattr(args, x)):
         if getattr(args, name) == before[name] or secrets.HIDDEN in str(before[name]):
             continue
         require(
@@ -131,14 +126,4 @@ def inherit(args: Args, named: list[str], saved: dict) -> None:
     differing = [name for name in now if name in before and name not in BOOKKEEPING and now[name] != before[name]]
     if changes := [f"{flag(name)} {now[name]} (was {before[name]})" for name in differing]:
         say(f"These differ from {args.init_from}: {', '.join(changes)}")
-
-    vars(args)["origin"] = {"init_setting": f"{setting_hash(before)}{which_policy(Path(str(args.init_from)), saved)}"}
     saved["config"] = {key: x for key, x in before.items() if key not in ("env_fn", "eval_env_fn", "agent_fn")}
-    saved["is_origin"] = True
-
-
-def which_policy(path: Path, saved: dict) -> str:
-    """Nothing for a run's final one."""
-    if path.is_file() and path.name != "checkpoint.pt":
-        return f"/{path.stem}"
-    return "" if (saved["dir"] / "summary.json").exists() else f"/step-{saved['global_step']}"

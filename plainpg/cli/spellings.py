@@ -7,33 +7,30 @@ from contextlib import suppress
 from typing import get_origin, get_type_hints
 
 from ..errors import UserError, flag
-from ..protocols import Args
 
-LITERAL = "<python>"  # `check_args` reads what a dict holds under this key
+LITERAL = "<python>"  # `Flags` reads what a dict holds under this key
 
 
-def respell(argv: list[str], args_type: type[Args]) -> list[str]:
+def respell(argv: list[str], args_type: type) -> list[str]:
     types = {flag(name): kind for name, kind in get_type_hints(args_type).items()}
     words: list[str] = []
-    kind = None  # of the latest flag
+    latest, kind = "", None  # flag, and its type
     for word in argv:
         if word.startswith("--"):
             name, equals, word = word.partition("=")
-            words.append(name.replace("_", "-"))
-            kind = types.get(words[-1])
+            words.append(latest := name.replace("_", "-"))
+            kind = types.get(latest)
             if not equals or word.startswith("-"):  # on its own, such a value would pass for a flag
                 words[-1] += equals + word
                 continue
         if kind is bool and word.lower() == "false":
             words[-1] = "--no-" + words[-1].removeprefix("--")
         elif not (kind is bool and word.lower() == "true"):
-            words += respell_value(word, kind)
+            words += [as_json(word, latest)] if dict in (kind, get_origin(kind)) else respell_value(word, kind)
     return words
 
 
 def respell_value(word: str, kind: object) -> list[str]:
-    if dict in (kind, get_origin(kind)):
-        return [as_json(word)]
     if kind == tuple[int, ...]:
         return re.findall(r"[^][(),\s]+", word)
     if kind == tuple[str, ...] and word.startswith(("[", "(")):
@@ -42,7 +39,7 @@ def respell_value(word: str, kind: object) -> list[str]:
     return [word]
 
 
-def as_json(word: str) -> str:
+def as_json(word: str, name: str) -> str:
     """A script reads a dict as JSON. A Python one may hold tuples and numbers as keys, so it passes through as text."""
     with suppress(ValueError):
         if isinstance(json.loads(word), dict):
@@ -50,4 +47,4 @@ def as_json(word: str) -> str:
     with suppress(ValueError, SyntaxError, TypeError):
         if isinstance(ast.literal_eval(word), dict):
             return json.dumps({LITERAL: word})
-    raise UserError("""Expected a JSON or Python dict, such as '{"is_slippery": false}'""")
+    raise UserError(f"""{name} takes a JSON or Python dict, such as '{{"is_slippery": false}}'""")

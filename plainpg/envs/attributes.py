@@ -1,108 +1,110 @@
-"""What an env and its wrappers have learnt: their plain attributes, and whatever their `state_dict` gives."""
+"""What an env and its wrappers have learnt: their attributes, their `state_dict`, and what `set_attr` gave them."""
 
-import copy
-import hashlib
-import pickle
-from collections import deque
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
-from torch import Tensor
+import torch
 
-from ..runs.secrets import is_secret_name
+from ..errors import require
+from .freezing import UNKEPT, Freezer, NotRestorable, TooLarge, has_state, thaw
 
-SCALARS = (bool, int, float, str, bytes, type(None), np.bool_, np.number)
-CONTAINERS = (list, tuple, set, deque, dict)
 OWN = "<state_dict>"  # the name under which a layer's own is kept
-MOST_ITEMS = 1000  # that are copied before each reset. Anything larger is copied only into a checkpoint.
-Values = list[dict[str, object]]  # for each layer, by name
+MOST_ITEMS = 1000  # in an attribute that is copied before each reset. A larger one is copied only into a checkpoint.
+REBUILT = ("env", "_np_random", "_np_random_seed")  # by making the env, and by replay
 
 
-def is_plain(x: object) -> bool:
-    if isinstance(x, np.ndarray):
-        return x.dtype.kind in "biuf"
-    if isinstance(x, dict):
-        return all(map(is_plain, x)) and all(is_kept(key, value) for key, value in x.items())
-    if type(x) in CONTAINERS:
-        return all(map(is_plain, x))  # type: ignore[call-overload]
-    return isinstance(x, Tensor | np.random.Generator) or (isinstance(x, SCALARS) and not hasattr(x, "_value_"))
+class Glance(NamedTuple):
+    values: list[dict[str, object]]  # frozen, for each layer, by name
+    objects: dict[str, object]  # by path
 
 
-def is_kept(name: object, x: object) -> bool:
-    is_secret = isinstance(x, str) and is_secret_name(name)
-    return name == OWN or (name != "_np_random" and not is_secret and is_plain(x))
-
-
-def mark(x: object) -> bytes:
-    return hashlib.sha256(pickle.dumps(x.cpu().tolist() if isinstance(x, Tensor) else x)).digest()
-
-
-def has_state(x: object) -> bool:
-    return hasattr(type(x), "state_dict") and hasattr(type(x), "load_state_dict") and not isinstance(x, gym.Env)
+def memory_of(x: object) -> int | None:
+    """The same for all views of an array. None if it belongs to something else, such as a physics engine."""
+    while isinstance(x, np.ndarray | torch.Tensor):
+        if (base := x.base if isinstance(x, np.ndarray) else x._base) is None:
+            return id(x)
+        if not isinstance(x := base, np.ndarray | torch.Tensor):
+            return None
+    return id(x)
 
 
 class Attributes:
     """Only those that have changed since the env was made are kept, so a dataset that it holds is not."""
 
-    def __init__(self, layers: Iterable[object]) -> None:
-        self.layers = list(layers)
-        self.is_users = [not type(x).__module__.startswith(("gymnasium.", "plainpg.")) for x in self.layers]
-        self.at_first = [{name: mark(x) for name, x in values.items()} for values in self.plain(self.glance())]
+    def __init__(self, layers: Iterable[object], secrets: Collection[str]) -> None:
+        self.secrets = secrets
+        self.layers = [
+            x for x in layers if not isinstance(x, gym.wrappers.TimeLimit) and "episode_score" not in vars(x)
+        ]
+        self.at_first = [{name: hash(repr(x)) for name, x in own.items()} for own in self.glance().values]
+        self.first_objects: dict[str, object] = {}
 
-    def glance(self) -> Values:
-        """Cheap enough for every reset: only what the user's own classes may change in place is copied."""
-        seen = [dict(vars(layer)) for layer in self.layers]
-        for layer, values, is_users in zip(self.layers, seen, self.is_users, strict=True):
-            for name, x in values.items() if is_users else ():
-                if has_state(x):
-                    values[name] = {OWN: copy.deepcopy(x.state_dict())}
-                elif isinstance(x, np.random.Generator) and name != "_np_random":
-                    values[name] = copy.deepcopy(x)
-                elif isinstance(x, (*CONTAINERS, np.ndarray)) and len_of(x) <= MOST_ITEMS:
-                    values[name] = copy.copy(x)
-            if is_users and hasattr(type(layer), "state_dict"):
-                values[OWN] = copy.deepcopy(layer.state_dict())  # type: ignore[attr-defined]
-        return seen
+    def note_first_reset(self) -> None:
+        """A resumed env has been reset once. What is still the object that it was then is changed in place."""
+        self.first_objects = self.first_objects or self.glance().objects | {"": None}
 
-    def plain(self, seen: Values) -> Values:
-        return [{name: x for name, x in values.items() if is_kept(name, x)} for values in seen]
+    def glance(self, most: float = np.inf, seen: list[dict] | None = None) -> Glance:
+        found = Glance([], {})
+        for i, layer in enumerate(self.layers):
+            found.values.append(values := {})
+            for name, x in (seen[i] if seen else vars(layer)).items():
+                freezer = Freezer(self.secrets, most)
+                with suppress(TooLarge, RecursionError):
+                    if name not in REBUILT and (frozen := freezer(x, f"{i}.{name}")) != UNKEPT:
+                        values[name] = frozen
+                        found.objects.update(freezer.objects)
+            if most == np.inf and has_state(layer):
+                values[OWN] = "state", Freezer(self.secrets)(layer.state_dict(), "")  # type: ignore[attr-defined]
+        return found
 
-    def changed(self, seen: Values, since: Values | None = None) -> Values:
-        """Since the env was made; or else since then, or since that other glance."""
-        kept: Values = []
-        for i, values in enumerate(self.plain(seen)):
-            also = {*(since[i] if since else ()), OWN}
-            kept.append(
-                {name: x for name, x in values.items() if name in also or mark(x) != self.at_first[i].get(name)}
-            )
-        return kept
+    def before_a_reset(self) -> Glance | list[dict]:
+        """Gymnasium's own envs and wrappers carry nothing over in place, so their values can wait for a checkpoint."""
+        if all(type(layer).__module__.startswith("gymnasium.") for layer in self.layers):
+            return [dict(vars(layer)) for layer in self.layers]
+        return self.glance(MOST_ITEMS)
 
-    def restore(self, saved: Values) -> None:
-        for layer, values in zip(self.layers, copy.deepcopy(saved), strict=True):
-            for name, x in values.items():
-                current = vars(layer).get(name)
-                if name == OWN:
-                    continue
-                if isinstance(x, dict) and OWN in x:
-                    current.load_state_dict(x[OWN])  # type: ignore[union-attr]
-                elif isinstance(current, Tensor) and isinstance(x, Tensor) and current.shape == x.shape:
-                    current.data.copy_(x)
-                elif isinstance(current, dict) and isinstance(x, dict):  # it may be a defaultdict
-                    current.clear()
-                    current.update(x)
-                elif isinstance(current, np.ndarray) and isinstance(x, np.ndarray) and is_a_view(current, x):
-                    current[...] = x
-                else:
-                    vars(layer)[name] = x
-            if OWN in values:
-                layer.load_state_dict(values[OWN])  # type: ignore[attr-defined]
+    def snapshot(self, seen: Glance | list[dict], also: dict | None = None) -> dict:
+        """Of those that have changed, and those that are in that other snapshot."""
+        glance, values = seen if isinstance(seen, Glance) else self.glance(MOST_ITEMS, seen), []
+        for i, (own, first) in enumerate(zip(glance.values, self.at_first, strict=True)):
+            wanted = [OWN, *(also["values"][i] if also else ())]
+            values.append({name: x for name, x in own.items() if name in wanted or hash(repr(x)) != first.get(name)})
+        kept = tuple(f"{i}.{name}" for i, own in enumerate(values) for name in own)
+        owners, paths = (
+            Counter(map(memory_of, glance.objects.values())),
+            [x for x in glance.objects if x.startswith(kept)],
+        )
+        still = [path for path in paths if self.first_objects.get(path) is glance.objects[path]]
+        shared = [path for path in paths if (owner := memory_of(glance.objects[path])) is None or owners[owner] > 1]
+        return {"values": values, "still": still, "shared": shared}
+
+    def restore(self, snapshot: dict) -> None:
+        """As far as it can. `matches` says whether that was all the way."""
+        still, shared = set(snapshot["still"]), set(snapshot["shared"])
+        for i, layer in enumerate(self.layers if len(snapshot["values"]) == len(self.layers) else ()):
+            for name, x in snapshot["values"][i].items():
+                with suppress(NotRestorable):
+                    if name == OWN:
+                        thaw(x, layer)
+                    elif name not in REBUILT and (name in vars(layer) or f"{i}.{name}" not in shared):
+                        vars(layer)[name] = thaw(x, vars(layer).get(name), f"{i}.{name}", still, shared)
+
+    def matches(self, snapshot: dict) -> bool:
+        pairs = zip(self.glance().values, snapshot["values"], strict=False)
+        return all(now.get(name) == x for now, saved in pairs for name, x in saved.items() if name not in REBUILT)
 
 
-def is_a_view(current: np.ndarray, new: np.ndarray) -> bool:
-    """Of a simulator's own memory, say, which must stay joined to it."""
-    return current.base is not None and current.flags.writeable and current.shape == new.shape
-
-
-def len_of(x: object) -> int:
-    return x.size if isinstance(x, np.ndarray) else len(x)  # type: ignore[arg-type]
+def frozen_setting(name: str, value: object, current: object, secrets: Collection[str]) -> object:
+    """What `set_attr` gives must come back at a resume."""
+    frozen, comes_back = Freezer(secrets)(value, name), has_state(value)
+    with suppress(NotRestorable):
+        if not comes_back and frozen != UNKEPT:
+            thaw(frozen, current)
+            comes_back = True
+    fix = "Send plain data, from which the env makes it."
+    require(comes_back or isinstance(value, str), f"set_attr cannot save the {type(value).__name__} `{name}`. {fix}")
+    return frozen

@@ -82,7 +82,7 @@ def read_numbers(infos: dict | list, keys: Sequence[str], like: Tensor) -> Tenso
     return final.where(has_ended, torch.nan if values is None else values)
 
 
-def read_batched_info(infos: dict, keys: Sequence[str]) -> Tensor:
+def read_info(infos: dict, keys: Sequence[str]) -> Tensor:
     """A script's `read_info`, for a dict of arrays."""
     if isinstance(infos, VectorInfos):
         like = infos.like

@@ -38,9 +38,9 @@ class CNN(nn.Module):
 class Joined(nn.Module):
     """Cuts a flat observation into parts of these sizes, runs a network on each, and joins what they give."""
 
-    def __init__(self, nets: list[nn.Module], sizes: list[int], num_features: int) -> None:
+    def __init__(self, nets: list[nn.Module], sizes: list[int]) -> None:
         super().__init__()
-        self.nets, self.sizes, self.num_features = nn.ModuleList(nets), sizes, num_features
+        self.nets, self.sizes = nn.ModuleList(nets), sizes
 
     def forward(self, obs: Tensor) -> Tensor:
         return torch.cat([net(x) for net, x in zip(self.nets, obs.split(self.sizes, 1), strict=True)], 1)

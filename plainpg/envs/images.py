@@ -1,21 +1,44 @@
-"""Observations that hold images, each of which gets a CNN."""
+"""Observations that a script's `Encoder` does not take: a vector env's batches, and images, which each get a CNN."""
 
 import math
 import os
 from collections.abc import Callable
 from itertools import pairwise
+from typing import TypeVar, cast
 
 import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from ..protocols import Args, Encoder, Rows
-from ..runs.migration import FIRST_IMAGE_RULE
-from .batches import flatten_part, gather
+from .batches import flatten_batch, flatten_part, gather
 from .cnn import CNN, LARGE_SIDE, Joined, LayerInit, cnn_width
 from .spaces import Keys, leaves
 
 ALL_THREADS = torch.get_num_threads()
+FIRST_IMAGE_RULE = "image, as format 1 chose its axes"  # a value of `obs_encoding` that no flag can give
+Flat = TypeVar("Flat", bound=Encoder)
+
+
+def encoder(flat: Flat, images: list[spaces.Box], args: Args) -> Flat:
+    """`flat` is the script's encoder, and `images` are the parts of its space that the script takes for images."""
+    if images:
+        return cast(Flat, ImageEncoder(flat, images, args))
+    return flat if isinstance(flat.space, spaces.Box) else cast(Flat, BatchEncoder(flat))
+
+
+class BatchEncoder:
+    """Flattens a vector env's batch where it is, and then hands it to the script's encoder."""
+
+    def __init__(self, flat: Encoder) -> None:
+        self.flat = flat
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(vars(self).get("flat"), name)
+
+    def __call__(self, batch: Rows) -> Tensor:
+        is_batched = isinstance(batch, dict | tuple | Tensor)
+        return self.flat(flatten_batch(self.flat.space, batch, self.flat.dtype) if is_batched else batch)
 
 
 class Part:
@@ -48,14 +71,16 @@ class Part:
 class ImageEncoder:
     """Makes a batch of observations one tensor: a lone image (N, C, H, W), and anything else (N, D)."""
 
+    most_rows = 128
+
     def __init__(self, flat: Encoder, images: list[spaces.Box], args: Args) -> None:
-        """`flat` is the script's encoder, and `images` are the parts of its space that the script takes for images."""
         self.space, self.shape, self.dtype, self.standardised = flat.space, flat.shape, flat.dtype, flat.standardised
-        parts = leaves(flat.space)
-        self.parts = [Part(keys, x, any(x is image for image in images), args.obs_encoding) for keys, x in parts]
+        parts, encoding = leaves(flat.space), getattr(args, "obs_encoding", "auto")
+        self.parts = [Part(keys, x, any(x is image for image in images), encoding) for keys, x in parts]
+        self.num_features = sum(part.num_features for part in self.parts)
         self.image = None if self.parts[0].keys else self.parts[0]  # if it is all that is seen
         if self.image:
-            self.shape, self.standardised = self.image.shape, args.norm_obs and not self.image.is_picture
+            self.shape, self.standardised = self.image.shape, flat.standardised and not self.image.is_picture
             self.dtype = torch.uint8 if str(flat.space.dtype) in ("uint8", "bool") else torch.float32
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(ALL_THREADS)  # unlike an MLP, a CNN gains by them
@@ -65,16 +90,16 @@ class ImageEncoder:
             return self.image(batch, self.dtype).reshape(-1, *self.shape)
         return torch.cat([part(batch, self.dtype) for part in self.parts], 1)
 
-    def cnn(self, normaliser: Callable[[Tensor], Tensor] | None, layer_init: LayerInit) -> CNN | Joined:
+    def cnns(self, normaliser: Callable[[Tensor], Tensor] | None, layer_init: LayerInit) -> list[nn.Module]:
         """The start of the trunk. A lone image is scaled within it; anything else comes standardised, if it is."""
         if self.image:
-            return CNN(self.shape, normaliser or self.image.dim, layer_init)
+            return [CNN(self.shape, normaliser or self.image.dim, layer_init)]
         nets: list[nn.Module] = []
         for part in self.parts:
             scale = nn.Identity() if self.standardised else part.dim
             nets.append(CNN(part.shape, scale, layer_init) if part.is_image else nn.Identity())
         sizes = [math.prod(part.shape) for part in self.parts]
-        return Joined(nets, sizes, sum(part.num_features for part in self.parts))
+        return [Joined(nets, sizes)]
 
 
 def parts_of(encoder: Encoder | ImageEncoder) -> list[Part]:

@@ -1,4 +1,4 @@
-"""Calls the script's `make_env` or the user's function, explains what goes wrong, and applies --env-wrappers."""
+"""Makes a run's envs through the script's `new_env`, explains what goes wrong, and applies --env-wrappers."""
 
 import copy
 import importlib
@@ -9,104 +9,96 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import cast
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from ..errors import UserError, require
-from ..protocols import AnyEnv, Args
-from .scores import with_tally
+from ..protocols import AnyEnv, Args, EnvFn, Envs, NewEnv
+from ..secrets import values_in
+from . import quieting
+from .recorder import Recorder
 from .simulators import as_known_kind
 from .spaces import check_supported
+from .vector import Rounds, VectorEnvs
+from .workers import Workers
 from .wrappers import UNSAVED_STATISTICS, keeps_statistics, wrap
 
 PETTINGZOO = "is a PettingZoo env. Train on it with examples/ppo_multi_agent.py, or plainpg.envs.from_pettingzoo."
-MOST_SEPARATE_ENVS = 65_536
-DEFAULT_ENV_IDS = ("CartPole-v1", "HalfCheetah-v5")
-mujoco_has_warned = False
-
-
-class Prepared:
-    """An env_fn whose envs `call_and_wrap` has already seen to."""
-
-    def __call__(self) -> AnyEnv:
-        raise NotImplementedError
-
-
-def parameters(function: Callable) -> dict[str, inspect.Parameter]:
-    try:
-        return {x.name: x for x in inspect.signature(function).parameters.values() if x.kind != x.VAR_POSITIONAL}
-    except ValueError:  # some built-ins have no signature
-        return {}
 
 
 def takes_args(env_fn: Callable) -> bool:
-    """An env_fn with a required parameter named `args` is called as `make_env` is."""
-    return "args" in parameters(env_fn) and parameters(env_fn)["args"].default is inspect.Parameter.empty
+    x = inspect.signature(env_fn).parameters.get("args")
+    return x is not None and x.default is x.empty and x.kind != x.VAR_POSITIONAL
 
 
-def call_and_wrap(env_fn: Callable | None, make_env: Callable, args: Args, training: bool) -> AnyEnv:
-    if isinstance(env_fn, Prepared):
-        return env_fn()
+def make_envs(kind: type[Envs], new_env: NewEnv, env_fn: EnvFn, args: Args, training: bool, seen: object) -> Envs:
+    """`seen` is the observation space of the saved run, if there is one."""
+    make = partial(make_one, kind, new_env, env_fn, args, training)
+    first = make()
+    if isinstance(first, VectorEnv):
+        in_rounds = kind.whole_episodes or not training
+        return cast(Envs, (Rounds if in_rounds else VectorEnvs)(first, kind, args, training, seen))
+    if training and args.async_envs:
+        return cast(Envs, Workers(kind, first, make, args))
+    envs = [first, *(make() for _ in range(args.num_envs - 1 if training else 0))]
+    require_distinct(envs)
+    return kind(cast(list[gym.Env], envs), args)
+
+
+def require_distinct(envs: list[AnyEnv]) -> None:
+    require(len({id(env.unwrapped) for env in envs}) == len(envs), "env_fn must make a new env at each call.")
+
+
+def make_one(kind: type[Envs], new_env: NewEnv, env_fn: EnvFn, args: Args, training: bool) -> AnyEnv:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    role = {"training": training} if "training" in parameters(env_fn or make_env) else {}
-    with mujoco_warning_once():
-        if env_fn:
-            made = env_fn(args=copy.deepcopy(args), **role) if takes_args(env_fn) else env_fn(**role)
-        else:
-            made = make_by_id(lambda args: make_env(args, **role), copy.deepcopy(args))
+    with quieting.mujoco_warning_once(), without_secrets(args):
+        made = new_env(env_fn, args, training) if env_fn else make_by_id(lambda x: new_env(None, x, training), args)
     require(not hasattr(made, "possible_agents") or isinstance(made, gym.Env), f"{type(made).__name__} {PETTINGZOO}")
-    env = as_known_kind(made)
-    if training and env_fn and not takes_args(env_fn) and args.env_id in DEFAULT_ENV_IDS and not args.resume:
-        args.env_id = getattr(env.spec, "id", type(getattr(made, "unwrapped", made)).__name__)  # not one it never saw
-
-    limit = args.max_episode_steps if env_fn else None
+    env, wrappers = as_known_kind(made), args.env_wrappers if made is not env_fn else ()  # that one came ready-made
     if isinstance(env, VectorEnv):
         fix = "--env-wrappers, --async-envs or, from env_fn, --max-episode-steps. Apply them to its envs in env_fn."
-        require(not (limit or args.env_wrappers or args.async_envs), f"A vector env cannot take {fix}")
+        is_asked = wrappers or (training and args.async_envs) or (callable(env_fn) and args.max_episode_steps)
+        require(not is_asked, f"A vector env cannot take {fix}")
     else:
-        fix = "Lower it, or use a vector env, as --native-envs does."
-        require(args.num_envs <= MOST_SEPARATE_ENVS, f"--num-envs {args.num_envs:,} is too many separate envs. {fix}")
-        if args.env_wrappers:
-            env = with_tally(gym.wrappers.TimeLimit(env, limit) if limit else env)
-        for text in args.env_wrappers:
+        env = kind.prepare(env, args, training)
+        for text in wrappers:
             env = wrap(env, text)
         check_supported(env.observation_space)
-    is_new = not args.resume and (args.env_wrappers or args.evaluate or (args.eval_episodes and not training))
+        env = Recorder(env, args)
+    is_new = not args.resume and made is not env_fn and (wrappers or not training)
     require(not (is_new and keeps_statistics(env)), UNSAVED_STATISTICS)  # a run that has begun must still resume
     return env
 
 
+@contextmanager
+def without_secrets(args: Args) -> Iterator[None]:
+    """Gymnasium quotes an env's kwargs in the message of a TypeError."""
+    try:
+        yield
+    except Exception as error:
+        each: BaseException | None = error
+        while each:
+            for secret in values_in(args.env_kwargs):
+                each.args = tuple(x.replace(secret, "<secret>") if isinstance(x, str) else x for x in each.args)
+            each = each.__context__
+        raise
+
+
 def make_by_id(make_env: Callable[[Args], AnyEnv], args: Args) -> AnyEnv:
-    args.native_envs = args.native_envs and "render_mode" not in args.env_kwargs
-    limit = args.env_kwargs.pop("max_episode_steps", None)
-    args.max_episode_steps = args.max_episode_steps or limit  # type: ignore[assignment]
-    if args.native_envs and args.max_episode_steps:
-        args.env_kwargs["max_episode_steps"] = args.max_episode_steps
+    args = copy.deepcopy(args)
+    is_native = getattr(args, "native_envs", False) and "render_mode" not in args.env_kwargs
+    setattr(args, "native_envs", is_native)  # noqa: B010 (a copy may have deleted the flag)
     with explained(args):
         env = make_env(args)
-        if args.native_envs and "reward_clipping" in parameters(type(env.unwrapped)):
+        if is_native and "reward_clipping" in inspect.signature(type(env.unwrapped)).parameters:
             env.close()  # ALE's clips by default, which spoils its scores
             args.env_kwargs.setdefault("reward_clipping", False)
             env = make_env(args)
     return env
-
-
-@contextmanager
-def mujoco_warning_once() -> Iterator[None]:
-    """MuJoCo would repeat its warnings about a model for every copy of the env."""
-    global mujoco_has_warned
-    mujoco = importlib.import_module("mujoco") if mujoco_has_warned else None
-    if mujoco:
-        handler = mujoco.get_mju_user_warning()
-        mujoco.set_mju_user_warning(lambda message: None)
-    try:
-        yield
-    finally:
-        mujoco_has_warned = "mujoco" in sys.modules
-        if mujoco:
-            mujoco.set_mju_user_warning(handler)
 
 
 @contextmanager
@@ -128,9 +120,7 @@ def explained(args: Args) -> Iterator[None]:
         raise UserError(f"--env-id {env_id} is not registered. {fix}") from error
     except TypeError as error:
         unknown = any(f"keyword argument '{key}'" in str(error) for key in args.env_kwargs)
-        require(
-            not unknown, f"--env-kwargs: {str(error).partition(' was raised from')[0]}"
-        )  # the rest may hold a secret
+        require(not unknown, f"--env-kwargs: {str(error).partition(' was raised from')[0]}")
         raise
 
 

@@ -1,10 +1,9 @@
-"""The wrapper that a script's `Envs` puts around each env. It checks it, scores it, and can bring it back."""
+"""The wrapper that goes around each env of a script's `Envs`. It checks it, and can bring it back."""
 
-import copy
 import hashlib
 import math
 from contextlib import suppress
-from typing import NamedTuple, SupportsFloat, cast
+from typing import NamedTuple, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
@@ -12,10 +11,11 @@ from gymnasium import spaces
 
 from ..errors import RewardNotFinite, UserError, require
 from ..protocols import Args
-from .attributes import Attributes, Values, is_kept, mark
-from .scores import Tally, with_tally
+from ..secrets import values_in
+from .attributes import Attributes, frozen_setting
+from .freezing import UNKEPT, NotRestorable, thaw
 from .spaces import as_lists, check_observation, from_lists, leaves
-from .wrappers import find_layer, layers
+from .wrappers import layers, set_within, time_limit
 
 LONGEST_REPLAY = 10_000
 SUMS = "episode_sums"  # in an episode's last info: the sum of each key of --log-info
@@ -25,7 +25,7 @@ class Setting(NamedTuple):
     """What `set_attr` gave in the course of an episode."""
 
     name: str
-    value: object
+    frozen: object
 
 
 class Recorder(gym.Wrapper):
@@ -37,13 +37,14 @@ class Recorder(gym.Wrapper):
     def __init__(self, env: gym.Env, args: Args) -> None:
         name = type(env.unwrapped).__name__
         require(not hasattr(env.unwrapped, "single_action_space"), f"{name} is a batch of envs. Give it unwrapped.")
-        super().__init__(with_tally(env))
-        self._score, self._keys = cast(Tally, find_layer(self.env, Tally))._score, args.log_info
+        super().__init__(env)
+        self._keys, self._secrets = args.log_info, list(values_in(args.env_kwargs))
         self._unchecked = leaves(env.observation_space)
         self._codes = [x for x in self._unchecked if isinstance(x[1], spaces.Discrete | spaces.MultiDiscrete)]
-        self._attributes = Attributes(x for x in layers(self.env) if not isinstance(x, Tally))
+        self._attributes = Attributes(layers(env), self._secrets)
         self._sums: dict[str, float] = {}
-        self.episode_returns, self.episode_lengths = 0.0, 0  # as RecordEpisodeStatistics has them at an episode's end
+        self._events: list = []  # actions and Settings, since the last reset
+        self._settings: dict[str, object] = {}  # the latest of each from before that
         self.history_to_replay: dict | None = None  # the next reset goes there
         self.has_replayed = False
 
@@ -51,16 +52,15 @@ class Recorder(gym.Wrapper):
         if history := self.history_to_replay:
             self.history_to_replay = None
             return self._bring_back(history, seed)
-        before, rng = self._attributes.glance(), self._rng_state()
-        self._score.has_restarted, self._score.may_restart = False, True
+        self._settings |= {x.name: x.frozen for x in self._events if isinstance(x, Setting)}
+        self._before, self._events = self._attributes.before_a_reset(), []
+        self._start = {"seed": seed, "options": options, "rng": self._rng_state()}
+        score = self.env.get_wrapper_attr("episode_score") if self._keys else None
         result = self.env.reset(seed=seed, options=options)
         require(type(result) is tuple and isinstance(result[-1], dict), "The env's reset() must return (obs, info).")
-        self._score.may_restart = False
-        if self._score.has_restarted:
-            self.episode_returns, self.episode_lengths, self._sums = 0.0, 0, {}
-        self._start = {"seed": seed, "options": options, "rng": rng}
-        self._around_reset = before, self._attributes.glance()
-        self._events: list = []  # actions and Settings
+        self._attributes.note_first_reset()
+        if self._keys and self.env.get_wrapper_attr("episode_score") is not score:  # and not only a life was lost
+            self._sums = {}
         self._total, self._length, (self._obs, self._info) = 0.0, 0, result
         check_observation(self._unchecked, self._obs)
         return result
@@ -73,9 +73,9 @@ class Recorder(gym.Wrapper):
         except ValueError as error:
             is_old_api = "unpack (expected 5, got 4)" in str(error)
             require(not is_old_api, "The env's step() gives 4 values, not (obs, reward, terminated, truncated, info).")
+            require("array of size 1" not in str(error), "The env's reward must be one number. Sum it in a wrapper.")
             raise
         if not isinstance(reward, float):
-            require(np.size(reward) == 1, "The env's reward must be one number. Sum its parts in a wrapper.")  # type: ignore[arg-type]
             reward = np.asarray(reward, float).item()
         if not math.isfinite(reward):
             raise RewardNotFinite("NaN or infinite reward. Check the env.")
@@ -85,12 +85,11 @@ class Recorder(gym.Wrapper):
         self._obs, self._info = obs, info
         self._total += reward
         self._length += 1
-        self.episode_lengths += 1
         for key in self._keys:
             self._add(key, info.get(key))
-        if terminated or truncated:
-            return obs, reward, bool(terminated), bool(truncated), self._end(info)
-        return obs, reward, False, False, info
+        if self._keys and (terminated or truncated):
+            info = info | {SUMS: dict(self._sums)}
+        return obs, reward, terminated, truncated, info
 
     def _add(self, key: str, value: object) -> None:
         try:
@@ -99,50 +98,44 @@ class Recorder(gym.Wrapper):
         except (TypeError, ValueError):
             raise UserError(f'--log-info {key}: info["{key}"] is not one number. Sum it in a wrapper.') from None
 
-    def _end(self, info: dict) -> dict:
-        total = self._score.reported.get("r", self._score.total)
-        self.episode_returns = np.asarray(total, float).item() if np.size(total) == 1 else self._total
-        own = self._score.reported or info.get("episode")
-        if isinstance(own, dict) and np.size(own.get("l", ())) == 1:
-            self.episode_lengths = max(1, int(np.asarray(own["l"]).item()))
-        return info | {SUMS: dict(self._sums)} if self._keys else info
+    def limit_in_steps(self) -> int | None:
+        return time_limit(self.env)
 
     def set_wrapper_attr(self, name: str, value: object, *, force: bool = True) -> bool:
         if hasattr(self, name):
             return super().set_wrapper_attr(name, value)
-        if hasattr(self, "_events") and is_kept(name, value):
-            self._events.append(Setting(name, copy.deepcopy(value)))
-        is_set = self.env.set_wrapper_attr(name, value, force=False)
-        return is_set or self.unwrapped.set_wrapper_attr(name, value, force=force)
+        frozen = frozen_setting(name, value, self._current(name), self._secrets)
+        self._events.append(Setting(name, frozen))
+        set_within(self.env, name, value)
+        return True
+
+    def _current(self, name: str) -> object:
+        return self.env.get_wrapper_attr(name) if self.env.has_wrapper_attr(name) else None
+
+    def _set_again(self, name: str, frozen: object) -> None:
+        with suppress(NotRestorable):  # which then shows, unless the env has lost the attribute
+            if frozen != UNKEPT:
+                self.set_wrapper_attr(name, thaw(frozen, self._current(name)))
 
     def history_so_far(self) -> dict:
-        attributes, (before, after) = self._attributes, self._around_reset
-        now = attributes.changed(attributes.glance())
-        before, after = attributes.changed(before, now), attributes.plain(after)
-        by_reset = [
-            [name for name, x in values.items() if mark(x) != mark(later.get(name))]
-            for values, later in zip(before, after, strict=True)
-        ]
+        now = self._attributes.snapshot(self._attributes.glance())
         events = [{"<set>": tuple(x)} if isinstance(x, Setting) else as_lists(x) for x in self._events]
         past = {"start": self._start, "events": events, "outcome": self._outcome(), "rng": self._rng_state()}
-        return past | {"now": now, "before": before, "changed_by_reset": by_reset}
+        return past | {"settings": self._settings, "now": now, "before": self._attributes.snapshot(self._before, now)}
 
     def _bring_back(self, history: dict, seed: int | None) -> tuple:
         """To where the history led, if it is to be replayed; and either way with what the env had learnt."""
-        now: Values = history.get("now", [])
-        before: Values = history.get("before", [])
-        if len(now) != len(self._attributes.layers):
-            now = before = [{} for _ in self._attributes.layers]
-        self._attributes.restore(now)
-        if not history.get("afresh"):
-            self._attributes.restore(before)
-            self.has_replayed = self._replay(history)
-            self._attributes.restore(now)
-            return self._obs, self._info
-        # The episode in progress is begun again, so what its reset counted is taken back.
-        counted = history.get("changed_by_reset") or [[] for _ in before]
-        self._attributes.restore([{name: x[name] for name in names} for x, names in zip(before, counted, strict=False)])
-        return self.reset(seed=seed)
+        late = [x["<set>"] for x in history["events"] if isinstance(x, dict) and "<set>" in x and history.get("afresh")]
+        for name, frozen in [*history["settings"].items(), *late]:
+            self._set_again(name, frozen)
+        self._attributes.restore(history["now"])
+        if history.get("afresh"):
+            return self.reset(seed=seed)
+        self._attributes.restore(history["before"])
+        has_replayed = self._replay(history)
+        self._attributes.restore(history["now"])  # which leaves alone all that replay has brought back
+        self.has_replayed = has_replayed and self._attributes.matches(history["now"])
+        return self._obs, self._info
 
     def _replay(self, history: dict) -> bool:
         start = history["start"]
@@ -151,7 +144,7 @@ class Recorder(gym.Wrapper):
             self.reset(seed=start["seed"], options=start["options"])
             for event in history["events"]:
                 if isinstance(event, dict) and "<set>" in event:
-                    self.set_wrapper_attr(*event["<set>"])
+                    self._set_again(*event["<set>"])
                 else:
                     self.step(from_lists(self.action_space, event))
         return (self._outcome(), self._rng_state()) == (history["outcome"], history["rng"])

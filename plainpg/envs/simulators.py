@@ -14,6 +14,7 @@ from torch import Tensor
 from ..errors import UserError, require
 from ..protocols import AnyEnv, Metrics
 from .spaces import map_arrays
+from .wrappers import layers, time_limit
 
 ACTOR_GROUPS = ("actor", "policy", "state")  # as mjlab, Isaac Lab and MuJoCo Playground name it
 CRITIC_GROUPS = ("critic", "privileged_state")
@@ -59,14 +60,9 @@ def space_of(obs: Tensor | dict) -> Space:
     return spaces.Box(-np.inf, np.inf, tuple(obs.shape[1:]))
 
 
-def numbers_in(log: Mapping, prefix: str = "") -> Iterator[tuple[str, Tensor | float]]:
+def entries_of(log: Mapping, prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, x in log.items():
-        if isinstance(x, Mapping):
-            yield from numbers_in(x, f"{prefix}{key}/")
-        elif isinstance(x, Tensor) and x.numel():
-            yield f"{prefix}{key}", x.detach().float().mean()
-        elif isinstance(x, int | float | np.number | np.ndarray) and np.size(x):
-            yield f"{prefix}{key}", float(np.mean(x))
+        yield from entries_of(x, f"{prefix}{key}/") if isinstance(x, Mapping) else [(f"{prefix}{key}", x)]
 
 
 class Simulator(VectorEnv):
@@ -79,6 +75,7 @@ class Simulator(VectorEnv):
         self.metadata = getattr(inner, "metadata", {}) | self.metadata
         self.cfg, self.has_stepped = getattr(inner, "cfg", None), False
         self.logs: defaultdict[str, list] = defaultdict(list)  # what extras["log"] has held, by name
+        self.last_log: tuple[Mapping, dict] = {}, {}  # and its entries
 
         own = None if is_vec_env else inner.single_action_space  # type: ignore[union-attr]
         if isinstance(own, Space):
@@ -119,8 +116,7 @@ class Simulator(VectorEnv):
             obs, reward, terminated, time_out, extras = self.simulator.step(actions)
             if getattr(self.cfg, "is_finite_horizon", False):  # its time limit is part of the task
                 terminated, time_out = terminated | time_out, torch.zeros_like(time_out)
-        for name, x in numbers_in(extras.get("log") or extras.get("episode") or {}):
-            self.logs[name].append(x)
+        self.note(extras.get("log") or extras.get("episode") or {})
 
         infos = {key: x for key, x in extras.items() if key not in ("log", "episode", "final_obs")}
         obs = as_groups(obs)
@@ -133,8 +129,20 @@ class Simulator(VectorEnv):
             infos["final_obs"] = as_groups(extras["final_obs"])  # new only in the rows that have just ended
         return obs, reward, terminated, time_out, infos
 
+    def note(self, log: Mapping) -> None:
+        """A simulator that writes it only at resets leaves the same objects in it until the next."""
+        (last, before), entries = self.last_log, dict(entries_of(log))
+        self.last_log = log, entries
+        for name, x in entries.items():
+            if x is before.get(name) and (log is last or isinstance(x, Tensor)):
+                continue
+            if isinstance(x, Tensor) and x.numel():
+                self.logs[name].append(x.detach().float().mean())
+            elif isinstance(x, int | float | np.number | np.ndarray) and np.size(x):
+                self.logs[name].append(float(np.mean(x)))
+
     def take_logs(self) -> Metrics:
-        """The mean of each over the steps since the last call."""
+        """The mean of each over the times that it was written since the last call."""
         logs, self.logs = self.logs, defaultdict(list)
         return {name if "/" in name else f"env/{name}": float(sum(x) / len(x)) for name, x in logs.items()}
 
@@ -152,8 +160,8 @@ def episode_clock(env: VectorEnv) -> tuple[Tensor | None, int]:
     for holder in (inner.simulator, inner.inner) if isinstance(inner, Simulator) else ():
         if isinstance(clock := getattr(holder, "episode_length_buf", None), Tensor):
             return clock, int(torch.as_tensor(holder.max_episode_length).max())  # type: ignore[union-attr]
-    limit = getattr(env, "max_episode_steps", None) or getattr(env.spec, "max_episode_steps", None)
-    clock = getattr(inner, "elapsed_steps", None)  # ManiSkill's
+    clock = getattr(inner, "elapsed_steps", None)  # ManiSkill's, whose vector env holds the wrapped one as `_env`
+    limit = next((time_limit(vars(x)["_env"]) for x in layers(env) if "_env" in vars(x)), None)
     return (clock, limit) if isinstance(clock, Tensor) and limit else (None, 0)
 
 
@@ -166,4 +174,7 @@ def actor_group(space: Space, is_simulator: bool) -> str | None:
     require(
         names or not is_simulator, f"Of the groups {list(space)}, none is the actor's. Name it `actor` or `policy`."
     )
+    others = [name for name in space.spaces if name not in (*names[:1], *CRITIC_GROUPS)]
+    fix = "Name the actor's with the --actor-keys of examples/ppo_robot.py."
+    require(not (names and others), f"The actor may need the groups {others} as well as `{''.join(names[:1])}`. {fix}")
     return names[0] if names else None

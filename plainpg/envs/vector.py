@@ -1,5 +1,6 @@
 """Anybody's vector env, behind the interface of a script's `Envs`: in any autoreset mode, with arrays or tensors."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -10,28 +11,18 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from torch import Tensor
 
 from ..console import say_once
-from ..errors import UserError, require
-from ..protocols import Args, Episode, Rows
+from ..errors import require
+from ..protocols import Args, Envs, Episode, Rows
+from ..secrets import values_in
 from .batches import VectorInfos, as_tensor, blend
-from .ledger import Ledger
-from .simulators import Simulator, actor_group, as_known_kind, episode_clock
+from .ledger import Ledger, find_reports
+from .reach import Reach
+from .simulators import Simulator, actor_group, episode_clock
 from .spaces import as_batch, check_supported, count_options, leaves, map_arrays, pick
-from .wrappers import find_layer, layers
+from .wrappers import find_layer, time_limit
 
 FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation")
-STEP_CAP = 10_000  # the longest episode that we wait for, in an env with no time limit of its own
-
-
-def batched(env: object, args: Args, episodes: int | None = None) -> "VectorEnvs":
-    """For training, whose `num_envs` it sets; or for an evaluation of that many episodes."""
-    vector = as_known_kind(env)
-    if not isinstance(vector, VectorEnv):
-        raise UserError(f"{type(env).__name__} has a `num_envs`, but is no vector env. Wrap it in gymnasium.Wrapper.")
-    if episodes is not None:
-        return Rounds(vector, args, episodes)
-    args.num_envs = vector.num_envs
-    args.__post_init__()  # type: ignore[attr-defined]
-    return VectorEnvs(vector, args) if hasattr(args, "num_steps") else Rounds(vector, args, None)
+OF_SEPARATE_ENVS = SyncVectorEnv | AsyncVectorEnv
 
 
 class VectorEnvs:
@@ -40,9 +31,13 @@ class VectorEnvs:
     obs: Rows
     infos: dict | list
 
-    def __init__(self, env: VectorEnv, args: Args) -> None:
-        self.env, self.args, self.num_envs = env, args, env.num_envs
-        self.is_simulator = isinstance(env.unwrapped, Simulator)
+    def __init__(self, env: VectorEnv, kind: type[Envs], args: Args, training: bool, seen: object) -> None:
+        """`kind` is the script's `Envs`, and `seen` the observation space that a saved run had."""
+        self.env, self.kind, self.args, self.training, self.num_envs = env, kind, args, training, env.num_envs
+        self.whole_episodes, self.step_cap = kind.whole_episodes, kind.step_cap
+        self.fixed_args, self.global_step = {"num_envs": env.num_envs}, 0
+        inner = env.unwrapped
+        self.is_simulator, self.is_native = isinstance(inner, Simulator), not isinstance(inner, OF_SEPARATE_ENVS)
         self.mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         fix = "Set it to gymnasium.vector.AutoresetMode.SAME_STEP, NEXT_STEP or DISABLED, whichever the env does."
         require(self.mode, f'The vector env has no metadata["autoreset_mode"]. {fix}')
@@ -52,28 +47,38 @@ class VectorEnvs:
         require(not miscounts, f"The vector RecordEpisodeStatistics miscounts when autoreset is disabled. {fix}")
 
         self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
-        saved = getattr(args, "saved_spaces", [None])[0]  # a saved run sees what it saw
-        sees_all = hasattr(args, "actor_keys") or saved == self.observation_space
+        sees_all = args.sees_every_group or seen == self.observation_space
         self.group = None if sees_all else actor_group(self.observation_space, self.is_simulator)
         if self.group and isinstance(self.observation_space, spaces.Dict):
             self.observation_space = self.observation_space[self.group]
         check_supported(self.observation_space)
         self.taken: list[Episode] = []
+        specs = inner.get_attr("spec") if isinstance(inner, AsyncVectorEnv) else ()
+        self.limit = (
+            episode_clock(env)[1] or time_limit(env) or (specs and specs[0] and specs[0].max_episode_steps) or None
+        )
+        self.reports = find_reports(env, lambda one: kind.prepare(one, args, True))
+        self.reach = Reach(env, list(values_in(args.env_kwargs)) if training else [])
+        self.call, self.get_attr, self.set_attr = self.reach.call, self.reach.call, self.reach.set_attr
+        self.has_tensors = self.is_simulator
+        if self.is_native and not self.is_simulator:  # only its observations show what it is
+            self.restart(0)
 
-    def reset(self, seeds: list[int], global_step: int = 0) -> None:
-        self.global_step = global_step
-        self.restart(seeds[0] % 2**30)  # some add to it in 32 bits
+    def reset(self, seeds: Sequence[int]) -> None:
+        each = [int(seed) for seed in seeds]
+        fix = "Give separate envs, or a SyncVectorEnv."
+        require(not self.is_native or len(set(each)) == len(each), f"This vector env takes only one seed. {fix}")
+        self.restart(each[0] % 2**30 if self.is_native or len(each) == 1 else each)  # some add to it in 32 bits
+        self.reach.attributes.note_first_reset()
         self.stagger()
 
-    def restart(self, seed: int | None) -> None:
-        obs, infos = self.env.reset(seed=seed)
+    def restart(self, seed: int | list[int] | None) -> None:
+        obs, infos = self.env.reset(seed=seed)  # type: ignore[arg-type]
         first = pick(self.own_group(obs), leaves(self.observation_space)[0][0])
         self.has_tensors = isinstance(first, Tensor)
         self.device = first.device if isinstance(first, Tensor) else torch.device("cpu")
-        if not hasattr(self, "ledger"):
-            self.ledger = Ledger(self.env, self.args.log_info, self.device)
-        self.ledger.running.zero_()
-        self.ledger.unscored.zero_()
+        self.taken += self.ledger.take() if hasattr(self, "ledger") else []
+        self.ledger: Ledger = Ledger(self.env, self.reports, self.args.log_info, self.device)
         self.starting = self.everyone = torch.ones(self.num_envs, dtype=torch.bool, device=self.device)
         self.obs, self.infos, self.live = self.copied(obs), infos, self.acting(self.everyone)
 
@@ -97,8 +102,8 @@ class VectorEnvs:
         """Whose next action counts."""
         return as_tensor(self.env.unwrapped.acting) if hasattr(self.env.unwrapped, "acting") else otherwise
 
-    def step(self, actions: Rows, playing: Tensor | None = None) -> tuple:
-        live = self.live if playing is None else self.live & playing.to(self.device)
+    def step(self, actions: Rows, playing: Tensor | list[bool] | None = None) -> tuple:
+        live = self.live if playing is None else self.live & torch.as_tensor(playing, device=self.device)
         obs, reward, *flags, raw_infos = self.env.step(self.as_taken(actions))
         reward, terminated, truncated = (as_tensor(x).flatten() for x in (reward, *flags))
         require(len(reward) == self.num_envs, "The env's reward must be one number. Sum its parts in a wrapper.")
@@ -172,9 +177,8 @@ class VectorEnvs:
         return next_obs
 
     def masks(self) -> Rows | None:
-        masks = (
-            self.offered_masks() if self.args.action_masks and not isinstance(self.action_space, spaces.Box) else None
-        )
+        is_wanted = getattr(self.args, "action_masks", False) and not isinstance(self.action_space, spaces.Box)
+        masks = self.offered_masks() if is_wanted else None
         if masks is None or self.live is self.everyone or self.live.all():
             return masks
         # An ended episode may allow nothing. Its action is ignored, so it is allowed everything.
@@ -192,42 +196,21 @@ class VectorEnvs:
         elif isinstance(inner, SyncVectorEnv | AsyncVectorEnv):
             self.has_method = getattr(self, "has_method", None) or inner.call("has_wrapper_attr", "action_masks")
             masks = inner.call("action_masks") if self.has_method[0] else None
-        elif holders := self.holders("action_masks"):
+        elif holders := self.reach.holders("action_masks"):
             masks = holders[0].action_masks()  # type: ignore[attr-defined]
         return masks.numpy() if isinstance(masks, Tensor) and masks.is_cpu else masks  # a script checks those of a host
 
+    def take(self) -> list[Episode]:
+        return self.ledger.take()
+
     @property
     def ended(self) -> list[Episode]:
-        self.taken += self.ledger.take()
+        self.taken += self.take()
         return self.taken
 
     @ended.setter
     def ended(self, episodes: list[Episode]) -> None:
         self.taken = episodes
-
-    def holders(self, name: str) -> list[object]:
-        """Those of the env's layers that have an attribute, outermost first."""
-        inner = self.env.unwrapped
-        within = [inner.simulator, inner.inner] if isinstance(inner, Simulator) else [inner]
-        return [x for x in (*(x for x in layers(self.env) if isinstance(x, VectorEnv)), *within) if hasattr(x, name)]
-
-    def call(self, name: str, *args: object, **kwargs: object) -> tuple:
-        """Through the env's own `call`. One that has none is a single object, and gives a single result."""
-        if holders := self.holders("call"):
-            return tuple(holders[0].call(name, *args, **kwargs))  # type: ignore[attr-defined]
-        require(self.holders(name), f"{type(self.env.unwrapped).__name__} has no attribute `{name}`.")
-        x = getattr(self.holders(name)[0], name)
-        return (x(*args, **kwargs) if callable(x) else x,)
-
-    def get_attr(self, name: str) -> tuple:
-        return self.call(name)
-
-    def set_attr(self, name: str, values: object) -> None:
-        if holders := self.holders("set_attr"):
-            holders[0].set_attr(name, values)  # type: ignore[attr-defined]
-        else:
-            require(self.holders(name), f"{type(self.env.unwrapped).__name__} has no attribute `{name}`.")
-            setattr(self.holders(name)[0], name, values)
 
     def close(self) -> None:
         self.env.close()
@@ -239,32 +222,27 @@ class Rounds(VectorEnvs):
     Taking the first episodes to end would favour short ones.
     """
 
-    def __init__(self, env: VectorEnv, args: Args, episodes: int | None) -> None:
-        super().__init__(env, args)
-        self.episodes, inner = episodes, env.unwrapped
-        specs = inner.get_attr("spec") if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else [env.spec]
-        own = [spec.kwargs.get("max_episode_steps") or spec.max_episode_steps or 0 for spec in specs if spec]
-        self.limit = args.max_episode_steps or max(STEP_CAP, episode_clock(env)[1], *own)
-
     def stagger(self) -> None:
         """Whole episodes are wanted."""
 
-    def restart(self, seed: int | None) -> None:
+    def restart(self, seed: int | list[int] | None) -> None:
         super().restart(seed)
         self.begun = self.live.clone()  # of several agents, some may join late or never
-        self.playing = torch.zeros_like(self.live)
-        wanted = self.episodes and self.episodes - len(self.ended)
-        self.playing[(~self.begun).int().argsort(stable=True)[:wanted]] = True
+        self.playing = torch.ones_like(self.live)
 
     def cut(self, truncated: Tensor, live: Tensor) -> Tensor:
-        return truncated | (live & (self.ledger.running[1] >= self.limit))
+        limit = self.args.max_episode_steps or max(self.step_cap, self.limit or 0)
+        return truncated | (live & (self.ledger.running[1] >= limit))
 
-    def step(self, actions: Rows, playing: Tensor | None = None) -> tuple:
+    def step(self, actions: Rows, playing: Tensor | list[bool] | None = None) -> tuple:
         """REINFORCE says which rows are `playing`. In an evaluation, we do."""
         outcome = super().step(actions, self.playing if playing is None else playing)
         self.playing &= ~(self.over if playing is None else outcome[2] | outcome[3])
         self.begun |= self.live
-        is_over = not (self.playing & self.begun if playing is None else self.playing).any()
-        if is_over and (self.episodes is None or len(self.ended) < self.episodes):
+        if not (self.playing & self.begun if playing is None else self.playing).any():
             self.restart(None)
         return outcome
+
+    def take(self) -> list[Episode]:
+        """None before the round's end, so that an evaluation has every row equally often."""
+        return []

@@ -4,7 +4,7 @@ import ast
 import inspect
 import pkgutil
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import gymnasium as gym
 
@@ -52,3 +52,20 @@ def find_layer(env: AnyEnv, kind: type[Layer]) -> Layer | None:
 def keeps_statistics(env: AnyEnv) -> bool:
     kinds = gym.wrappers.NormalizeObservation | gym.wrappers.vector.NormalizeObservation
     return any(isinstance(layer, kinds) and layer.update_running_mean for layer in layers(env))
+
+
+def time_limit(env: object) -> int | None:
+    """The least that any layer of an env declares, in its spec or as a TimeLimit does."""
+    limits = []
+    for layer in layers(cast(AnyEnv, env)):
+        spec = layer.spec if not isinstance(layer, gym.Wrapper) else None
+        declared = getattr(spec, "kwargs", {}).get("max_episode_steps") or getattr(spec, "max_episode_steps", None)
+        limits.append((vars(layer).get("_max_episode_steps"), declared))
+    wrapped, declared = ([x for x in each if x] for each in zip(*limits, strict=True))
+    return min(wrapped) if wrapped else declared[0] if declared else None
+
+
+def set_within(env: gym.Env, name: str, value: object) -> None:
+    """Gymnasium would give a new attribute to the outermost wrapper, where the env cannot see it."""
+    if not env.set_wrapper_attr(name, value, force=False):
+        setattr(env.unwrapped, name, value)

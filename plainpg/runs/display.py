@@ -9,8 +9,9 @@ from tqdm import tqdm
 from ..console import digits, say
 from ..envs.images import ImageEncoder, parts_of
 from ..envs.spaces import leaves
-from ..envs.vector import STEP_CAP
-from ..protocols import Agent, Extra, Metrics, Run
+from ..envs.vector import VectorEnvs
+from ..protocols import Agent, Metrics, Run
+from .extra import Extra
 
 VITAL_SIGNS = {"losses/entropy": "entropy", "losses/approx_kl": "KL", "losses/explained_variance": "explained variance"}
 SECONDS_BETWEEN_LINES = 10
@@ -39,9 +40,10 @@ def read_actions(space: Space, agent: Agent) -> str:
 
 def declared_limit(agent: Agent) -> int | None:
     """The time limit of the training envs, if they say."""
-    env = getattr(agent.envs, "env", None)
-    spec = env.spec if env else agent.envs.get_attr("spec")[0]
-    return agent.args.max_episode_steps or (spec and (spec.kwargs.get("max_episode_steps") or spec.max_episode_steps))
+    envs = agent.envs
+    return agent.args.max_episode_steps or (
+        envs.limit if isinstance(envs, VectorEnvs) else envs.call("limit_in_steps")[0]
+    )
 
 
 class Display(Extra):
@@ -51,19 +53,20 @@ class Display(Extra):
         self.run, self.reading, self.printed = run, reading(run.agent), time.monotonic()
 
     def start(self) -> None:
-        agent, args = self.run.agent, self.run.args
+        agent, args = self.run.agent, self.run.agent.args
         size = sum(p.numel() for p in agent.model.parameters())
         parts = [f"{args.num_envs} x {args.env_id}", str(agent.device), self.reading, f"{size:,} parameters"]
         say(" | ".join([*parts, f"{args.total_steps:,} steps", str(self.run.dir)]))
         if len(agent.encode.shape) == 3 and min(agent.encode.shape[1:]) >= 160:
             say("These look like raw frames, which learn slowly. Shrink them; for Atari, use examples/ppo_atari.py.")
-        if not hasattr(args, "num_steps") and not args.max_episode_steps and declared_limit(agent) in (None, STEP_CAP):
-            say(f"Episodes must end, so they are cut at a cap of {STEP_CAP:,} steps, which --max-episode-steps sets.")
+        cap = agent.envs.step_cap
+        if agent.envs.whole_episodes and not args.max_episode_steps and declared_limit(agent) in (None, cap):
+            say(f"Episodes must end, so they are cut at a cap of {cap:,} steps, which --max-episode-steps sets.")
 
     def report(self, row: Metrics) -> None:
         if not row:
             return
-        bar, step, total = self.run.bar, self.run.agent.global_step, self.run.args.total_steps
+        bar, step, total = self.run.bar, self.run.agent.global_step, self.run.agent.args.total_steps
         signs = [f"return {digits(row['charts/episodic_return_100'])}" if row["charts/episodes"] else "no episode yet"]
         signs += [f"{label} {row[name]:.3g}" for name, label in VITAL_SIGNS.items() if name in row]
         bar.set_postfix_str(", ".join(signs), refresh=False)

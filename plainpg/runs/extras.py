@@ -1,21 +1,20 @@
-"""The additions to a script's `Run`, in the order in which it calls them."""
+"""What the package adds to a script's `Run`, at the points where that calls it."""
 
 import inspect
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from torch import Tensor
 
-from ..cli.completing import added_fields
+from ..compiling import compilations
 from ..console import Warnings
-from ..envs.spaces import check_supported
 from ..errors import require
-from ..protocols import AnyEnv, Evaluate, Extra, Metrics, NewEnv, Run
-from ..randomness import separate_streams
+from ..protocols import Episode, Metrics, Run
 from .display import Display
 from .evaluations import Evaluations, Evaluator
-from .fitting import Probe, undisturbed
-from .guard import Directory
+from .fitting import Probe
+from .guard import Directory, supervised
 from .health import Health
 from .identity import Identity
 from .logs import Logs
@@ -24,48 +23,63 @@ from .stopping import Stopping
 from .tracking import Tracking
 
 
-def extras(run: Run, saved: dict, cleanup: ExitStack, new_env: NewEnv, evaluate: Evaluate) -> list[Extra]:
-    """Nothing has been written yet, so this is where a run is refused. The last two are the script's own functions."""
-    agent, args, states = run.agent, run.args, saved.get("extras", {})
-    script = Path(inspect.getfile(type(run).__init__)).absolute()
-    warn = Warnings(run.progress.summary["warnings"], states.get("health", {}).get("kinds", []))
-    first: list[Extra] = [Directory(run, not saved, cleanup), Identity(run, saved, script, added_fields(args), warn)]
+class Extras:
+    def __init__(self, run: Run, seeds: list[int]) -> None:
+        """The envs have been reset to `seeds`. Nothing has been written, so this is where a run is refused."""
+        cleanup, states = supervised(), run.saved.get("extras", {})
+        script = Path(inspect.getfile(type(run).__init__)).absolute()
+        self.warn = Warnings(list(run.progress.summary["warnings"]), states.get("health", {}).get("kinds", []))
+        self.warn.messages += states.get("health", {}).get("messages", [])[len(self.warn.messages) :]
+        cleanup.callback(compilations.pop, run.agent, None)
+        directory = Directory(run, cleanup)
+        self.identity = Identity(run, cleanup, script, self.warn)
+        self.config = self.identity.config  # what config.json gains
+        check_envs(run)
 
-    require_distinct(getattr(agent.envs, "envs", []))
-    masks = agent.envs.masks()
+        self.evaluations = Evaluations(run, Evaluator(run, cleanup))
+        self.wandb = Tracking(run, states.get("tracking", {}), self.evaluations)
+        self.logs = Logs(run, states.get("logs", {}))
+        self.stopping = Stopping(run, script, bool(self.identity.code["driver"]), cleanup)
+        surroundings = Surroundings(run, self.warn)
+        health = Health(run, states.get("health", {}), self.warn, cleanup)
+        self.all = [directory, self.identity, health, self.logs, surroundings, Probe(run.agent)]
+        self.all += [self.evaluations, self.wandb, Display(run), self.stopping]
+        if run.saved:
+            surroundings.restore(seeds)
+        directory.keep_the_shorter_run()
+
+    def start(self) -> None:
+        for extra in self.all:
+            extra.start()
+
+    def record(self, metrics: Metrics, episodes: list[Episode]) -> bool:
+        """Whether the metrics need a row now."""
+        return any([extra.record(metrics, episodes) for extra in self.all])
+
+    @contextmanager
+    def reviewing(self, metrics: Metrics) -> Iterator[None]:
+        """Around `on_iteration`, which sees the whole of any evaluation."""
+        with self.evaluations.completing(metrics), self.stopping.holding():
+            yield
+
+    @property
+    def summary(self) -> dict:
+        own = {"compile_seconds": self.logs.compile_seconds, "warnings": list(self.warn.messages)}
+        return self.identity.code | self.evaluations.summary | own
+
+    def report(self, row: Metrics) -> None:
+        for extra in self.all:
+            extra.report(row)
+
+    def states(self) -> dict:
+        return {extra.name: extra.state_dict() for extra in self.all}
+
+
+def check_envs(run: Run) -> None:
+    agent, masks = run.agent, run.agent.envs.masks()
     places = 'info["action_mask"], obs["action_mask"] or env.action_masks()'
-    is_asked = "action_masks" in args.typed and args.action_masks
+    is_asked = "action_masks" in agent.args.typed and getattr(agent.args, "action_masks", False)
     require(masks is not None or not is_asked, f"--action-masks needs an env that gives {places}.")
     if isinstance(masks, Tensor):  # a script would not wait for the device to check these
         require((masks == masks.bool()).all(), "An action mask must hold booleans, or 0 and 1.")
-    check_supported(agent.observation_space)
     agent.new_step(agent.envs.obs, masks)
-
-    evaluations = None
-    if args.eval_episodes or args.capture_video:
-        with separate_streams(args.seed, agent.device):
-            evaluator = cleanup.enter_context(closing(Evaluator(agent, run.functions, new_env, evaluate)))
-            try_envs(run, evaluator)
-        evaluations = Evaluations(run, evaluator)
-
-    def evaluate_again() -> Metrics:
-        return evaluations.complete(run.evaluate()) if evaluations else {}
-
-    health = Health(run, states.get("health", {}), warn, bool(saved), cleanup)
-    kept = [Surroundings(run, warn), Probe(agent), Tracking(states.get("tracking", {}))]
-    logs, last = Logs(run, states.get("logs", {})), [Display(run), Stopping(run, script, evaluate_again, cleanup)]
-    return [*first, health, logs, *kept, *([evaluations] if evaluations else []), *last]
-
-
-def require_distinct(envs: list[AnyEnv]) -> None:
-    require(len({id(env.unwrapped) for env in envs}) == len(envs), "env_fn must make a new env at each call.")
-
-
-def try_envs(run: Run, evaluator: Evaluator) -> None:
-    if not evaluator.is_borrowed:
-        require_distinct([*getattr(run.agent.envs, "envs", []), evaluator.main.env])
-        with undisturbed(run.agent):
-            evaluator.try_out(evaluator.main())
-            for given in evaluator.named.values():
-                with closing(evaluator.make(*given)) as env:
-                    evaluator.try_out(env)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,12 +13,16 @@ from torch.optim import lr_scheduler
 from ..console import say
 from ..envs.spaces import assemble, leaves, map_arrays, pick
 from ..errors import UserError, require
-from ..protocols import Agent, Extra, Rows
-from ..randomness import separate_streams
+from ..protocols import Agent, Rows
+from ..randomness import preserved
 from . import migration
+from .extra import Extra
+from .format import changed_fields
+from .guard import supervisor
+from .migration import Saved
 from .packing import OTHER
 
-OF_ONE_RUN = ("optimizer", "starting", "running_return", "global_step", "uses_masks")
+OF_ONE_RUN = ("optimizers", "starting", "running_return", "global_step", "uses_masks")
 ENDLESS = lr_scheduler.LambdaLR | lr_scheduler.StepLR | lr_scheduler.ExponentialLR | lr_scheduler.ReduceLROnPlateau
 
 
@@ -27,7 +32,7 @@ def undisturbed(agent: Agent) -> Iterator[None]:
     before = {name: copy.copy(x) if type(x) in (dict, list) else x for name, x in vars(agent).items()}
     buffers = {x: x.clone() for net in before.values() if isinstance(net, nn.Module) for x in net.buffers()}
     try:
-        with torch.no_grad(), separate_streams(0, agent.device):
+        with torch.no_grad(), preserved(agent.device):
             yield
     finally:
         for name, x in before.items():
@@ -48,7 +53,7 @@ def outputs(agent: Agent, obs: Rows) -> list[Tensor]:
         found = [policy.log_prob(action)]
         map_arrays(found.append, agent.model.head.to_env(action))
         with suppress(RuntimeError):  # a user's critic may need more than the observation
-            found.append(agent.model.value(agent.tensor(step.obs)))
+            found.append(agent.model.value(step.obs.to(agent.device)))
     return [x.cpu().double() for x in found]
 
 
@@ -71,32 +76,36 @@ class Probe(Extra):
         return {"obs": obs, "outputs": outputs(agent, obs), "device": agent.device.type}
 
 
-def own_script(saved: dict) -> str:
-    source = saved["dir"] / "source" / saved["config"]["script"]
+def own_script(saved: Saved) -> str:
+    source = saved.path.parent / "source" / saved["config"]["script"]
     return f"Open the run with its own script, {source if source.exists() else source.name}, and its own functions."
 
 
-def check_fit(agent: Agent, saved: dict, script: dict[str, str]) -> None:
-    """`script` has the name and the hash of the one that has just loaded the weights."""
+def restore(agent: Agent, checkpoint: dict, script: dict[str, str]) -> None:
+    """Load a checkpoint into a new agent. `script` has the name and the hash of the one that made that agent."""
+    saved, run = cast(Saved, checkpoint), supervisor.get()
+    is_origin = run is not None and run.origin is saved
+    std = {name: x.clone() for name, x in agent.model.state_dict().items() if name.endswith(".log_std")}
+    agent.load_state_dict(state_for(agent, saved, is_origin))
     if probe := saved["extras"].get("probe"):
         tolerance = 1e-4 if probe["device"] == agent.device.type == "cpu" else 1e-2  # a GPU may round far more
         pairs = zip(outputs(agent, probe["obs"]), probe["outputs"], strict=False)
         fits = all(x.shape == y.shape and torch.allclose(x, y, tolerance, tolerance) for x, y in pairs)
         require(fits, f"The saved weights do not compute here what they did in training. {own_script(saved)}")
-    elif not saved.get("is_migrated"):  # a script that ran alone saved no outputs
-        is_own = any(saved["config"][key] == ours for key, ours in script.items())
+    else:  # a script that ran alone saved no outputs
+        is_own = saved["config"].get("script_hash") == script["script_hash"] or migration.is_heir(script, saved)
         require(is_own, f"Another script trained this run, alone, so its weights may not fit. {own_script(saved)}")
+    if is_origin and "init_log_std" in (*agent.args.typed, *changed_fields(agent.args)):
+        for name, x in std.items():
+            agent.model.state_dict()[name].copy_(x)
 
 
-def state_for(agent: Agent, saved: dict) -> dict:
-    """What a new agent is to load of a checkpoint."""
-    state = migration.state_for(agent, saved) if saved.get("is_migrated") else saved["agent"]
+def state_for(agent: Agent, saved: Saved, is_origin: bool) -> dict:
+    state = migration.state_for(agent, saved)
     state = {name: x for name, x in state.items() if not (isinstance(x, dict) and x.get(OTHER, True) is None)}
-    fits = (agent.observation_space, agent.action_space) == tuple(saved["spaces"])
-    require(fits, "The env's spaces or their bounds are not those that the policy was made for. Use its own env.")
-    if saved.get("is_origin"):
+    if is_origin:
         state = networks_of(agent, state)
-    elif agent.envs and agent.args.total_timesteps != saved["config"]["total_timesteps"]:
+    elif agent.args.total_timesteps != saved["config"]["total_timesteps"]:
         for name, x in vars(agent).items():
             has_end = isinstance(x, lr_scheduler.LRScheduler) and not isinstance(x, ENDLESS)
             require(not has_end, f"agent.{name} was planned for the run's first length. Go on with --init-from.")

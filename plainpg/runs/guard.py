@@ -1,26 +1,53 @@
-"""What surrounds a whole run: the lock on its directory, and plain words for the failures that a user can mend."""
+"""What surrounds a whole run: what the package knows of it, its lock, and plain words for failures."""
 
 import errno
 import os
 import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import filelock
 import torch
 
+from ..envs.lending import Lender
 from ..errors import Stop, UserError, require
-from ..protocols import Args, Extra, Run
+from ..protocols import Args, Functions, Run
+from .extra import Extra
+from .migration import Saved
 
 NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS)
 TOO_LARGE = "Out of memory. Lower --num-envs or --num-steps, or narrow the layers. Any checkpoint is intact."
 
 
+class Supervisor(ExitStack):
+    """The script's `cleanup`. It also holds what one addition finds out and a later one needs."""
+
+    def __init__(self, functions: Functions) -> None:
+        super().__init__()
+        self.functions = functions
+        self.described: dict[str, object] = {}  # the functions, before any was called
+        self.saved: Saved | None = None  # the checkpoint that is resumed or evaluated
+        self.origin: Saved | None = None  # that of --init-from
+        self.lender = Lender(has_own_eval_env=callable(functions.get("eval_env_fn")))
+        self.callback(supervisor.reset, supervisor.set(self))
+        self.callback(self.lender.close)
+
+
+supervisor: ContextVar[Supervisor | None] = ContextVar("supervisor", default=None)
+
+
+def supervised() -> Supervisor:
+    current = supervisor.get()
+    assert current is not None, "call this within additions.supervise"
+    return current
+
+
 @contextmanager
-def guarded(args: Args) -> Iterator[ExitStack]:
+def supervise(args: Args, functions: Functions) -> Iterator[Supervisor]:
     try:
-        with ExitStack() as cleanup:
+        with Supervisor(functions) as cleanup:
             if args.resume:
                 is_file = Path(args.resume).is_file()
                 require(not is_file, "--resume takes a run's directory. To start from its best.pt, use --init-from.")
@@ -54,17 +81,30 @@ def lock(folder: Path, cleanup: ExitStack) -> None:
 class Directory(Extra):
     name = "directory"
 
-    def __init__(self, run: Run, is_new: bool, cleanup: ExitStack) -> None:
-        self.folder, self.is_new, self.cleanup = run.dir, is_new, cleanup
-        found = [name for name in ("episodes.csv", "source", "videos") if is_new and (run.dir / name).exists()]
+    def __init__(self, run: Run, cleanup: ExitStack) -> None:
+        self.run, self.folder, self.is_new, self.cleanup = run, run.dir, not run.saved, cleanup
+        found = [name for name in ("episodes.csv", "source", "videos") if self.is_new and (run.dir / name).exists()]
         require(not found, f"{run.dir} already holds {found}. Give --resume, or another --run-dir.")
         cleanup.push(self.explain)
+
+    def keep_the_shorter_run(self) -> None:
+        """An extension keeps the policy and the results that the run had finished with."""
+        if self.run.saved and (summary := self.folder / "summary.json").exists():
+            step = self.run.agent.global_step
+            self.run.write(f"checkpoint-{step}.pt", (self.folder / "checkpoint.pt").read_bytes())
+            summary.replace(self.folder / f"summary-{step}.json")
 
     def start(self) -> None:
         if self.is_new:
             lock(self.folder, self.cleanup)
 
     def explain(self, kind: object, error: BaseException | None, trace: object) -> None:
+        log = self.folder / "metrics.jsonl"
+        if isinstance(error, FileExistsError) and error.filename == str(log):
+            raise UserError(f"Another run has just started in {self.folder}. Give another --run-dir.") from None
+        has_nothing = log.is_file() and not log.stat().st_size and not (self.folder / "checkpoint.pt").exists()
+        if isinstance(error, OSError | KeyboardInterrupt) and self.is_new and has_nothing:
+            log.unlink()  # so that it can be started again
         if isinstance(error, OSError) and (error.errno in (errno.ENOSPC, errno.EDQUOT) or self.is_ours(error.filename)):
             for draft in ("checkpoint.pt.tmp", "best.pt.tmp") if self.folder.is_dir() else ():
                 (self.folder / draft).unlink(missing_ok=True)

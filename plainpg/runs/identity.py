@@ -1,170 +1,31 @@
-"""What made a run: its arguments, its functions with the plain values that they hold, and the user's source files."""
+"""What made a run: its arguments, its functions, and the user's source files."""
 
-import dis
-import inspect
+import subprocess
 import sys
-from collections import deque
-from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from enum import Enum
-from functools import partial
-from pathlib import Path, PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import torch
 
+from .. import secrets
 from ..console import Warnings, say
-from ..protocols import Args, Extra, Functions, Run
-from . import secrets
-from .format import BOOKKEEPING, digest, package_hash, package_sources
-from .sources import is_local, local_sources, modules_named_by
-
-PLAIN = (bool, int, float, complex, str, bytes, type(None), range, slice, PurePath, Enum, np.generic, np.dtype)
-MOST_DEPTH = 12
-
-
-def file_of(x: object) -> Path:
-    return Path(getattr(inspect.getmodule(x), "__file__", None) or "")
+from ..protocols import Run
+from ..sources import is_local, local_sources, modules_named_by
+from .describing import Describer, describe_functions, replaced_parts, users_files
+from .extra import Extra
+from .format import BOOKKEEPING, added_fields, changed_fields, digest, package_hash, package_sources, setting_hash
+from .guard import Supervisor
 
 
-def is_users(x: FunctionType | type) -> bool:
-    """In a local file, or in none, as in a notebook. A script's own definitions are known by its hash."""
-    module = inspect.getmodule(x)
-    if hasattr(module, "ALGORITHM"):
-        return False
-    return is_local(file_of(x)) or module is None or (module.__name__ == "__main__" and not file_of(x).name)
-
-
-def words_of(code: CodeType) -> Iterator[object]:
-    """The names and the constants that a function uses, and those within it."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        yield from words_of(constant) if isinstance(constant, CodeType) else [constant]
-
-
-def attributes_of(code: CodeType) -> set[str]:
-    """The names that come only after a dot, and so do not stand for a global of that name."""
-    dotted, bare = set[str](), set[str]()
-    codes = [code]
-    for each in codes:
-        codes += [x for x in each.co_consts if isinstance(x, CodeType)]
-        for step in dis.get_instructions(each):
-            if isinstance(step.argval, str):
-                (dotted if step.opname.endswith(("_ATTR", "_METHOD")) else bare).add(step.argval)
-    return dotted - bare
-
-
-class Describer:
-    """Turns an object into nested lists that do not depend on addresses, paths or the order of a set."""
-
-    def __init__(self, args: Args) -> None:
-        self.args, self.within = args, list[int]()
-        self.opaque: set[str] = set()  # the types that could not be looked into
-        self.files: set[Path] = set()  # of the user's functions and classes
-        self.known: dict[int, tuple[object, str]] = {}  # by id, with the object, so that its id stays its own
-
-    def __call__(self, x: object) -> object:
-        if isinstance(x, PLAIN):
-            return repr(x)
-        if id(x) in self.within or hasattr(type(x), "total_steps"):  # arguments are compared field by field
-            return None
-        if id(x) not in self.known:  # many paths may lead to one object
-            if len(self.within) > MOST_DEPTH:
-                return self.give_up(x)
-            self.within.append(id(x))
-            self.known[id(x)] = x, digest(self.parts(x))
-            self.within.pop()
-        return self.known[id(x)][1]
-
-    def give_up(self, x: object) -> str:
-        self.opaque.add(type(x).__name__)
-        return type(x).__name__
-
-    def parts(self, x: object) -> object:
-        match x:
-            case torch.Tensor():
-                return self(x.detach().cpu().double().numpy())
-            case np.ndarray():
-                return self(x.tolist()) if x.dtype == object else [x.shape, digest(x.tobytes())]
-            case np.random.Generator():
-                return self(x.bit_generator.state)
-            case Mapping():
-                return [[self(key), self(value)] for key, value in x.items()]
-            case set() | frozenset():
-                return sorted(map(str, map(self, x)))
-            case list() | tuple() | deque():
-                return [self(item) for item in x]
-            case partial():
-                return [self(x.func), self(x.args), self.named(x.keywords)]
-            case MethodType():
-                return [self(x.__func__), self(x.__self__)]
-            case ModuleType():
-                return x.__name__
-            case FunctionType() | type() if is_users(x):
-                self.files.add(file_of(x))
-                return [x.__name__, self.named(self.held_by(x))]
-            case _ if inspect.isroutine(x) or isinstance(x, type | property | np.ufunc):  # a library's goes by its name
-                wrapped = getattr(x, "__wrapped__", None) or getattr(x, "__self__", None)
-                return [getattr(x, "__qualname__", getattr(x, "__name__", "")), self(wrapped)]
-            case _ if hasattr(x, "__dict__"):
-                return [self(type(x)), self.named(vars(x))]
-        return self.give_up(x)
-
-    def held_by(self, x: FunctionType | type) -> dict[str, object]:
-        if isinstance(x, type):
-            own = {name: value for name, value in vars(x).items() if name[:2] != "__" or inspect.isfunction(value)}
-            return {name: value for name, value in own.items() if name != "_abc_impl"} | {"<bases>": x.__bases__}
-        words, attributes = list(words_of(x.__code__)), attributes_of(x.__code__)
-        held = {name: value for name, value in x.__globals__.items() if name in words and name not in attributes}
-        for name, cell in zip(x.__code__.co_freevars, x.__closure__ or (), strict=True):
-            with suppress(ValueError):  # it is yet to be assigned
-                held[name] = cell.cell_contents
-        for name, module in list(held.items()):  # such as settings.GAIN
-            if isinstance(module, ModuleType) and is_local(file_of(module)):
-                held |= {f"{name}.{key}": y for key, y in vars(module).items() if key in words and isinstance(y, PLAIN)}
-        held |= {name: y.default for name, y in inspect.signature(x).parameters.items() if y.default is not y.empty}
-        return held | {"<words>": words, "<text>": self.text_of(x)}
-
-    def text_of(self, function: FunctionType) -> str:
-        """It tells two functions of one name apart."""
-        code = getattr(inspect.unwrap(function), "__code__", function.__code__)
-        if code.co_filename == "<string>":  # python -c, or a method that a dataclass has made
-            return "".join(sys.orig_argv[2:3]) if sys.argv[0] == "-c" else ""
-        with suppress(OSError, SyntaxError, TypeError):
-            return inspect.getsource(function)
-        self.opaque.add("function with no source")
-        return ""
-
-    def named(self, values: Mapping[str, object]) -> list:
-        """Leaves out secrets, and what has the name and the value of a bookkeeping argument, as the seed has."""
-        kept = []
-        for name, x in values.items():
-            is_bookkeeping = (
-                name in BOOKKEEPING and isinstance(x, PLAIN) and str(x) == str(getattr(self.args, name, ...))
-            )
-            if not is_bookkeeping and not (isinstance(x, str) and secrets.is_secret_name(name)):
-                kept.append([str(name), str(self(x))])
-        return sorted(kept)
-
-
-def describe_functions(functions: Functions, args: Args) -> dict[str, object]:
-    """Call it before the functions are, for a call may change what they hold."""
-    described: dict = {}
-    for name, function in functions.items():
-        if function:
-            describer, title = Describer(args), getattr(function, "__name__", type(function).__name__)
-            described[name] = f"{title}@{digest(describer(function))[:8]}"
-            for kind in sorted(describer.opaque) if name != "on_iteration" else ():
-                described.setdefault("undescribed", []).append(f"{name} holds a {kind}")
-    return described
-
-
-def users_files(functions: Functions, args: Args) -> set[Path]:
-    describer = Describer(args)
-    describer([function for name, function in functions.items() if name != "on_iteration"])
-    return set(filter(is_local, describer.files))
+def git_state(folder: Path) -> dict[str, object]:
+    """Files that git does not track leave a tree clean: they are often the runs themselves."""
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
+    with suppress(OSError, subprocess.SubprocessError):
+        lines = subprocess.run(command, cwd=folder, capture_output=True, timeout=10, check=True).stdout.splitlines()
+        return {"git_commit": lines[0].split()[-1].decode(), "git_is_clean": all(x[:1] == b"#" for x in lines)}
+    return {}
 
 
 class Identity(Extra):
@@ -172,32 +33,35 @@ class Identity(Extra):
 
     name = "identity"
 
-    def __init__(self, run: Run, saved: dict, script: Path, added_args: list[str], warn: Warnings) -> None:
-        self.run, self.is_new, args = run, not saved, run.args
+    def __init__(self, run: Run, supervisor: Supervisor, script: Path, warn: Warnings) -> None:
+        self.run, self.functions, args = run, supervisor.functions, run.agent.args
         self.sources, main = self.gather(script), Path(getattr(sys.modules["__main__"], "__file__", ""))
         code = {"script_hash": digest(self.sources[script.name]), "package_hash": package_hash(), "driver": None}
         if main.name in self.sources and main.name != script.name:
             code["driver"] = f"{main.name}@{digest(self.sources[main.name])[:8]}"
         others = {name: digest(x) for name, x in self.sources.items() if name not in (script.name, main.name)}
         code["source_hash"] = digest(sorted(others.values())) if others else None
-        run.progress.summary |= code
+        self.code = code  # for the summary
+        self.has_changed = any(run.saved.get("config", {}).get(name, now) != now for name, now in code.items())
 
-        described = vars(args)["described"] | describe_functions({"on_iteration": run.functions["on_iteration"]}, args)
-        config = secrets.hide(run.config) | {"device": str(run.agent.device), "added_args": added_args}
-        if saved:
-            self.note_changes(config, code, described, warn)
+        described = supervisor.described | describe_functions({"on_iteration": run.on_iteration}, args)
+        if replaced := replaced_parts(sys.modules[type(run).__init__.__module__]):
+            described["replaced"] = f"{'+'.join(replaced)}@{digest(Describer(args)(replaced))[:8]}"
+        self.config = secrets.hide(run.config) | {"added_args": added_fields(args)}
+        if run.saved:
+            self.note_changes(run.saved["config"], described, warn)
         else:
             versions = {module.__name__: str(module.__version__) for module in (torch, gym, np)}
-            config |= described | {name: x for name, x in code.items() if x}
-            config["versions"] = versions | {"python": sys.version.split()[0]}
-        if not args.anneal_lr:  # then an extended run is an unbroken one
-            config.pop("extended_from", None)
-        elif saved and saved["config"]["total_timesteps"] != args.total_timesteps:
-            say("The annealed rate jumps up to the schedule of the longer run, and falls to zero again.")
-        run.config = config
+            self.config |= described | {name: x for name, x in code.items() if x}
+            self.config["versions"] = versions | {"python": sys.version.split()[0]}
+            self.config |= git_state((main if code["driver"] else script).parent)
+        names = [name for name in changed_fields(args) if name not in (*BOOKKEEPING, "env_id", "exp_name")]
+        changes = [f"{name}={self.config[name]}" for name in names]
+        self.config["label"] = " ".join([args.env_id, self.config["exp_name"], *changes])
+        self.config["setting_id"] = setting_hash(self.config)
 
     def gather(self, script: Path) -> dict[str, bytes]:
-        args, main = self.run.args, Path(getattr(sys.modules["__main__"], "__file__", ""))
+        args, main = self.run.agent.args, Path(getattr(sys.modules["__main__"], "__file__", ""))
         files = {script.name: script} | ({main.name: main} if is_local(main) and main.name != "__main__.py" else {})
         folders = [
             Path(x).absolute() for x in (*sys.path, ".") if not any(word in x for word in ("site-packages", ".zip"))
@@ -205,22 +69,31 @@ class Identity(Extra):
         names = [module for _, module in modules_named_by(args.env_id, args.env_wrappers)]
         entry_point = getattr(gym.registry.get(args.env_id.rpartition(":")[2]), "entry_point", None)
         names += [entry_point.partition(":")[0]] if isinstance(entry_point, str) else []
-        for file in sorted(users_files(self.run.functions | {"entry_point": entry_point}, args)):  # type: ignore[operator]
+        for file in sorted(users_files([*self.functions.values(), entry_point], args)):
             within = [file.absolute().relative_to(x) for x in folders if file.absolute().is_relative_to(x)]
             if not any(map(file.samefile, files.values())):
                 files[min(within, key=lambda x: len(x.parts), default=Path(file.name)).as_posix()] = file
         return local_sources(files, names, folders)
 
-    def note_changes(self, config: dict, code: dict, described: dict, warn: Warnings) -> None:
-        if any(config.get(name, now) != now for name, now in code.items()):
+    def note_changes(self, before: dict, described: dict, warn: Warnings) -> None:
+        config, args = self.config, self.run.agent.args
+        if self.has_changed:
             say(f"The code has changed since the run began. The original is in {self.run.dir / 'source'}.")
-        is_comparable = "package_hash" in config and config.get("format_version") == 3  # others describe differently
-        for name in ("env_fn", "model_fn", "agent_fn", "eval_env_fn"):
-            if name in described and described[name] != config.get(name) and (is_comparable or name not in config):
-                config["resumed_with"] = sorted({*config.get("resumed_with", ()), f"{name}={described[name]}"})
+        is_comparable = "package_hash" in before and before.get("format_version", 0) >= 3  # others describe otherwise
+        now = described | {"env_kwargs": config["env_kwargs"]}  # which may differ only in a secret
+        for name in ("env_fn", "model_fn", "agent_fn", "eval_env_fn", "replaced", "env_kwargs"):
+            differs = now.get(name) != before.get(name) and "<secret>" not in str(before.get(name))
+            if differs and (name in now or name == "replaced") and (is_comparable or name not in before):
+                config["resumed_with"] = sorted({*config.get("resumed_with", ()), f"{name}={now.get(name)}"})
                 warn(name, f"This {name} is not the one that the run began with, so benchmark.compare keeps it apart.")
+        if before["total_timesteps"] != args.total_timesteps and getattr(args, "anneal_lr", False):
+            config["extended_from"] = [*before.get("extended_from", ()), before["total_timesteps"]]
+            say("The annealed rate jumps up to the schedule of the longer run, and falls to zero again.")
 
     def start(self) -> None:
-        for name, source in (self.sources | package_sources()).items() if self.is_new else ():
+        """At a resume too, in case a kill came first."""
+        is_original = "package_hash" in self.config and not self.has_changed
+        for name, source in (self.sources | package_sources()).items() if is_original else ():
             (path := self.run.dir / "source" / name).parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(source)
+            if not path.exists() or path.stat().st_size < len(source):
+                path.write_bytes(source)

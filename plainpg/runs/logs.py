@@ -11,8 +11,10 @@ from torch.utils.tensorboard import summary
 from ..compiling import compilations
 from ..envs.recorder import SUMS
 from ..envs.simulators import Simulator
+from ..envs.vector import VectorEnvs
 from ..errors import require
-from ..protocols import Episode, Extra, Metrics, Run
+from ..protocols import Episode, Metrics, Run
+from .extra import Extra
 
 HEADER = "global_step,return,length"
 # The scripts give these at every update, or else their absence means nothing.
@@ -51,7 +53,6 @@ class Logs(Extra):
         header, *self.lines = (self.path.read_text("utf-8-sig").splitlines() if self.path.exists() else []) or [HEADER]
         fix = "Put them back as they were, or move the file away."
         require(header.replace('"', "") == HEADER, f"{self.path} no longer has the columns {HEADER}. {fix}")
-        run.progress.summary = {"eval_stderr": None, "compile_seconds": 0.0} | run.progress.summary
 
     def start(self) -> None:
         run, step = self.run, self.run.agent.global_step
@@ -75,17 +76,17 @@ class Logs(Extra):
             added = {f"charts/episodic_{name}": x for name, x in (added | mean_sums(self.unlogged)).items()}
             if (rate := success_rate(self.unlogged)) is not None:
                 added["charts/success_rate"] = rate
-        if isinstance(simulator := getattr(getattr(self.run.agent.envs, "env", None), "unwrapped", None), Simulator):
-            added |= simulator.take_logs()
+        if isinstance(envs := self.run.agent.envs, VectorEnvs) and isinstance(envs.env.unwrapped, Simulator):
+            added |= envs.env.unwrapped.take_logs()
         metrics |= added | metrics  # the agent's own outrank ours
         if compilation := compilations.get(self.run.agent):
             self.run.began += compilation.seconds - self.compile_seconds  # off the training clock
-            self.compile_seconds = self.run.progress.summary["compile_seconds"] = compilation.seconds
+            self.compile_seconds = compilation.seconds
         return has_news
 
     def has_occasional(self, metrics: Metrics) -> bool:
         """Whether an update gave a metric that the next may not, and which so cannot wait for the next row."""
-        given = {name for name in metrics.keys() - USUAL_METRICS if not name.startswith("eval/")}
+        given = {name for name in metrics.keys() - USUAL_METRICS}
         occasional = not all(self.steady.get(name) for name in given)
         for name in self.steady.keys() | given:
             self.steady[name] = self.steady.get(name, True) and name in given

@@ -1,6 +1,7 @@
 """Reads a checkpoint of any release, as one of today's format. Nothing else knows of the earlier ones.
 
 Format 1 had an Adam of its own. Format 2 held NumPy rollouts, and a script that ran alone then wrote only its modules.
+Format 3 had one optimiser, and kept an env's attributes as plain values.
 """
 
 import json
@@ -13,21 +14,37 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ..envs.attributes import OWN
+from ..envs.freezing import Freezer
+from ..envs.images import FIRST_IMAGE_RULE
 from ..errors import UserError, require
 from ..protocols import Agent
 from .format import FORMAT_VERSION, digest
 from .packing import OTHER
 
 FUNCTIONS = ("env_fn", "model_fn", "agent_fn", "eval_env_fn")
-FIRST_IMAGE_RULE = "image, as format 1 chose its axes"  # a value of `obs_encoding` that no flag can give
-UNSAID_ARGS = {"norm_activation": "relu", "action_masks": False}  # what a run did that does not say
-# What was an array and is a tensor: in every agent, and in the example that has this argument.
-NOW_TENSORS = {"starting": "seed", "running_return": "seed", "memories": "memory_size", "spent": "cost_limit"}
-NOW_TENSORS |= {"lives": "sticky_actions"}
+UNSAID_ARGS = {"norm_activation": "relu", "action_masks": False}  # what a run of format 1 or 2 did that does not say
+UNSAID_IN_3: dict[str, dict] = {"ppo_continuous": {"optimizer": "adam"}}
+# How the hash of each released script begins, from format 3 on. Its successor computes what it did.
+RELEASED = {"pg_reinforce.py": ["1229942f0349"], "pg_a2c.py": ["2827ad71caa0"]}
+RELEASED |= {"ppo_discrete.py": ["41b64a4bb532"], "ppo_continuous.py": ["447355b2b565"]}
 
 
-def read_and_migrate(path: Path) -> dict:
-    require(path.is_file(), f"{path} is missing. Give a run that has saved, or start it again with --run-dir.")
+class Saved(dict):
+    """A checkpoint that knows where it was."""
+
+    path: Path
+    written_as: int  # the format
+
+    def which_policy(self) -> str:
+        """Nothing for a run's final one."""
+        if self.path.name != "checkpoint.pt":
+            return f"/{self.path.stem}"
+        return "" if self.path.with_name("summary.json").exists() else f"/step-{self['global_step']}"
+
+
+def migrate(path: Path, version: int) -> Saved:
+    """`version` is the format that the script reads."""
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
@@ -36,12 +53,25 @@ def read_and_migrate(path: Path) -> dict:
         raise UserError(f"{path} is cut short, damaged or unreadable. Restore it from a copy.") from error
     is_ours = isinstance(saved, dict) and "algorithm" in saved and ("format_version" in saved or "modules" in saved)
     require(is_ours, f"{path} is not a plainpg checkpoint. Give a run of this script.")
-    require(saved.get("format_version", 0) <= FORMAT_VERSION, f"{path} has a newer format. Update plainpg.")
+    written_as = saved.get("format_version", 2)
+    require(written_as <= min(version, FORMAT_VERSION), f"{path} has a newer format. Update plainpg and the script.")
     if "modules" in saved:
         saved = from_lone_script(saved)
     if saved["format_version"] == 1:
         saved = from_format_1(saved)
-    return from_format_2(saved, path.parent) if saved["format_version"] == 2 else saved
+    if saved["format_version"] == 2:
+        saved = from_format_2(saved, path.parent)
+    found = Saved(from_format_3(saved) if saved["format_version"] == 3 else saved)
+    found.path, found.written_as = path, written_as
+    return found
+
+
+def is_heir(script: dict[str, str], saved: Saved) -> bool:
+    """Whether a script may open a run that holds no outputs to check it by. An edit to one of ours would not show."""
+    name, digest = saved["config"]["script"], saved["config"].get("script_hash", "")
+    if saved.written_as < 3 or digest.startswith(tuple(RELEASED.get(f"{saved['algorithm']}.py", ()))):
+        return saved.written_as < 3 or script["script"] in (name, f"{saved['algorithm']}.py")
+    return saved.written_as == 3 and name == script["script"] and name not in RELEASED  # its user has carried it over
 
 
 def from_lone_script(old: dict) -> dict:
@@ -81,7 +111,7 @@ def from_format_2(old: dict, folder: Path) -> dict:
     config |= {"device": old.get("device", args["device"]), "added_args": old.get("added_args") or []}
     config.setdefault("script", f"{config['exp_name']}.py")
 
-    agent = {name: repacked(x, NOW_TENSORS.get(name) in args) for name, x in old["agent"].items()}
+    agent = {name: repacked(x, False) for name, x in old["agent"].items()}
     agent |= {name: {OTHER: None} for name in old.get("unsaved", ())} | {"uses_masks": args["action_masks"]}
     row, unlogged = progress.get("last_row", {}), progress.get("unlogged", [])
     summary = {"global_step": step, "train_seconds": progress["train_seconds"], "eval_stderr": row.get("eval/stderr")}
@@ -104,8 +134,45 @@ def from_format_2(old: dict, folder: Path) -> dict:
         "tracking": {"place": old.get("wandb") if (old.get("wandb") or {}).get("id") else {}},
     }
     kept = {key: old[key] for key in ("algorithm", "global_step", "optimizer", "learning_rate") if key in old}
-    new = {"format_version": FORMAT_VERSION, "config": config, "agent": agent, "progress": counts | returns}
-    return kept | new | {"spaces": [*map(respaced, old["spaces"])], "extras": extras, "is_migrated": True}
+    new = {"format_version": 3, "config": config, "agent": agent, "progress": counts | returns}
+    return kept | new | {"spaces": [*map(respaced, old["spaces"])], "extras": extras}
+
+
+def from_format_3(old: dict) -> dict:
+    config, agent = {"typed": ()} | UNSAID_IN_3.get(old["algorithm"], {}) | old["config"], dict(old["agent"])
+    if "optimizers" in agent:  # the name was then free for a user's own
+        agent["own_optimizers"] = agent.pop("optimizers")
+    if "optimizer" in agent:
+        groups = agent["optimizer"].get("<state>", {}).get("param_groups", ())
+        for group in (x for x in groups if "annealed_lr" in x):  # annealing used the key that schedulers do
+            group["full_lr"] = group.pop("initial_lr") if group["annealed_lr"] == group["lr"] else group["initial_lr"]
+    progress = old["progress"] | {"to_evaluate": {}}
+    return old | {"format_version": 4, "config": config, "agent": agent, "progress": progress}
+
+
+def surroundings(state: dict, saved: Saved) -> dict:
+    """The envs' attributes, once the script has unpacked them. Those of a time limit are no longer among them."""
+
+    def snapshot(layers: list[dict]) -> dict:
+        freezer, values = Freezer(), []
+        for own in (x for x in layers if "_elapsed_steps" not in x):
+            states = {name: x if name == OWN else x[OWN] for name, x in own.items() if OWN in (name, *keys(x))}
+            values.append({name: freezer(x, f"{len(values)}.{name}") for name, x in own.items()})
+            values[-1] |= {name: ("state", freezer(x, "")) for name, x in states.items()}
+        return {"values": values, "still": [x for x, y in freezer.objects.items() if torch.is_tensor(y)], "shared": []}
+
+    def keys(x: object) -> list:
+        return list(x) if isinstance(x, dict) else []
+
+    def event(x: object) -> object:
+        return {"<set>": (x["<set>"][0], Freezer()(x["<set>"][1], ""))} if isinstance(x, dict) and "<set>" in x else x
+
+    if saved.written_as >= 4:
+        return state
+    for history in state.get("histories", ()):
+        history |= {key: snapshot(history.get(key, [])) for key in ("now", "before")}
+        history |= {"events": list(map(event, history["events"])), "settings": {}}
+    return state | ({"attributes": snapshot(state["attributes"]), "settings": {}} if "attributes" in state else {})
 
 
 def first_reading(space: tuple) -> dict:
@@ -159,18 +226,21 @@ def count_rows(folder: Path, step: int) -> int:
     return count
 
 
-def state_for(agent: Agent, saved: dict) -> dict:
+def state_for(agent: Agent, saved: Saved) -> dict:
     """The rest of the migration, which needs the new agent to look at."""
     state = dict(saved["agent"])
-    for name, packed in saved["agent"].items():  # these were saved as a plain list and a plain dict
+    for name, packed in saved["agent"].items() if saved.written_as < 3 else ():
         current = getattr(agent, name, None)
-        if isinstance(current, deque) and isinstance(packed, list):
+        if isinstance(current, deque) and isinstance(packed, list):  # these were saved as a plain list and dict
             state[name] = {OTHER: "deque", "content": packed, "maxlen": current.maxlen}
         elif hasattr(current, "__missing__") and isinstance(packed, dict):
             state[name] = {OTHER: "defaults", "content": packed}
-    if "optimizer" in saved and not saved.get("is_origin"):  # format 1's moments and rate go into torch's Adam
-        moments, first_rate = zip(*saved["optimizer"].values(), strict=True), agent.args.learning_rate
+        elif any(map(torch.is_tensor, current.values() if isinstance(current, dict) else [current])):
+            state[name] = repacked(packed, as_tensors=True)  # it was an array
+    if "optimizer" in saved:  # format 1's moments and rate go into torch's Adam
+        moments, own = zip(*saved["optimizer"].values(), strict=True), agent.optimizers[0].state_dict()
         adam = {i: {"exp_avg": mean, "exp_avg_sq": square, "step": n} for i, (mean, square, n) in enumerate(moments)}
-        agent.anneal(1 - saved["learning_rate"] / first_rate if first_rate else 0)
-        state["optimizer"] = {"<state>": agent.optimizer.state_dict() | {"state": adam}}
+        state["optimizer"] = {"<state>": own | {"state": adam}}
+    if "optimizer" in state:
+        state["optimizers"] = [state.pop("optimizer"), *[{OTHER: None}] * (len(agent.optimizers) - 1)]
     return state

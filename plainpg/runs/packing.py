@@ -10,7 +10,8 @@ import numpy as np
 OTHER = "<other>"  # the kind, or None for what cannot be saved
 
 
-def pack_other(x: object, pack: Callable[[object], object]) -> dict:
+def pack(x: object, pack: Callable[[object], object]) -> dict:
+    """The second is the script's own."""
     match x:
         case np.random.Generator():
             return {OTHER: "generator", "content": pack(x.bit_generator.state)}
@@ -25,11 +26,9 @@ def pack_other(x: object, pack: Callable[[object], object]) -> dict:
     return {OTHER: None}
 
 
-def unpack_other(packed: object, current: object, unpack: Callable, make_batch: Callable) -> object:
+def unpack(packed: object, current: object, device: object, unpack: Callable, make_batch: Callable) -> object:
     saved = cast(dict, packed)
-    if saved[OTHER] is None:
-        return current
-    content = unpack(saved["content"], current if saved[OTHER] == "defaults" else None)
+    content = unpack(saved["content"], current if saved[OTHER] == "defaults" else None, device)
     match saved[OTHER], current:
         case "generator", _:
             generator = current or np.random.Generator(getattr(np.random, content["bit_generator"])())

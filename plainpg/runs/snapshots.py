@@ -1,24 +1,22 @@
 """Exact resume: saves what surrounds the agent, which is the envs and the random streams, and brings it back."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict
+from typing import cast
 
-from gymnasium.vector import SyncVectorEnv
-
+from .. import secrets
 from ..console import Warnings, say
-from ..envs.attributes import Attributes, is_kept
-from ..envs.simulators import Simulator
+from ..envs.freezing import UNKEPT, Freezer, thaw
 from ..envs.vector import VectorEnvs
 from ..envs.workers import Workers
-from ..envs.wrappers import layers
-from ..protocols import Envs, Extra, Run
-from ..randomness import RandomState, derive_seed, get_random_state, set_random_state
-from . import secrets
+from ..protocols import Envs, Run
+from ..randomness import RandomState, get_random_state, set_random_state
+from . import migration
+from .extra import Extra
 from .packing import is_whole
 
 # Any other attribute of a script's `Envs` was added by an edit, and is saved.
-OF_ENVS = "envs num_envs args ended observation_space action_space obs infos starting global_step".split()
+OF_ENVS = [*Envs.__annotations__, "envs", "args", "has_mask_method"]
 
 
 def in_each_share(envs: Envs, function: Callable[[Envs, slice], object]) -> list:
@@ -26,22 +24,15 @@ def in_each_share(envs: Envs, function: Callable[[Envs, slice], object]) -> list
 
 
 def added_to(envs: Envs, rows: slice) -> tuple[int, dict]:
-    return rows.start or 0, {name: x for name, x in vars(envs).items() if name not in OF_ENVS and is_kept(name, x)}
-
-
-def layers_of(envs: VectorEnvs) -> list[object]:
-    inner = envs.env.unwrapped
-    if isinstance(inner, SyncVectorEnv):
-        return [layer for env in inner.envs for layer in layers(env)]
-    return [inner.inner] if isinstance(inner, Simulator) else [*layers(envs.env)]
+    frozen = {name: Freezer()(x, name) for name, x in vars(envs).items() if name not in OF_ENVS}
+    return rows.start or 0, {name: x for name, x in frozen.items() if x != UNKEPT}
 
 
 class Surroundings(Extra):
     name = "surroundings"
 
     def __init__(self, run: Run, warn: Warnings) -> None:
-        self.run, self.envs, self.warn, self.first_args = run, run.agent.envs, warn, asdict(run.args)
-        self.attributes = Attributes(layers_of(self.envs)) if isinstance(self.envs, VectorEnvs) else None
+        self.run, self.envs, self.warn, self.first_args = run, run.agent.envs, warn, asdict(run.agent.args)
 
     def state_dict(self) -> dict:
         agent = self.run.agent
@@ -50,45 +41,45 @@ class Surroundings(Extra):
                 self.warn(name, f"agent.{name} is not saved. Give it a state_dict(), or list it in UNSAVED.")
         changed = {name: x for name, x in asdict(agent.args).items() if x != self.first_args[name]}
         state = {"rng": tuple(get_random_state(agent.device)), "args": secrets.hide(changed)}
-        if self.attributes:
-            return state | {"attributes": self.attributes.changed(self.attributes.glance())}
-        return state | {
-            "histories": list(self.envs.call("history_so_far")),
-            "added": in_each_share(self.envs, added_to),
-        }
+        if isinstance(self.envs, VectorEnvs):
+            return state | self.envs.reach.state_dict()
+        histories = list(self.envs.call("history_so_far"))
+        return state | {"histories": histories, "added": in_each_share(self.envs, added_to)}
 
-    def restore(self, saved: dict) -> bool:
-        """Whether the envs are just where they were."""
-        agent, state, step = self.run.agent, saved["extras"].get(self.name, {}), self.run.agent.global_step
-        say(f"Resuming at step {step:,}.")
-        vars(agent.args).update({name: x for name, x in state.get("args", {}).items() if secrets.HIDDEN not in str(x)})
-        seeds = [derive_seed(agent.args.seed, f"env {i} {step}") for i in range(self.envs.num_envs)]
+    def restore(self, seeds: list[int]) -> None:
+        agent, saved, envs = self.run.agent, cast(migration.Saved, self.run.saved), self.envs
+        state = migration.surroundings(saved["extras"].get(self.name, {}), saved)
+        say(f"Resuming at step {agent.global_step:,}.")
+        for name, x in state.get("args", {}).items():  # as the run itself had changed them
+            if secrets.HIDDEN not in str(x):
+                setattr(agent.args, name, x)
         is_exact, histories = False, state.get("histories")
-        if self.attributes and len(state.get("attributes", ())) == len(self.attributes.layers):
-            with suppress(RuntimeError):  # a simulator's tensor may not be writable
-                self.attributes.restore(state["attributes"])
-            self.envs.reset(seeds, step)
-        elif histories and not self.attributes:
-            self.envs.set_attr("history_to_replay", histories)
-            self.envs.reset(seeds, step)
-            if not (is_exact := all(self.envs.get_attr("has_replayed"))):
-                self.envs.set_attr("history_to_replay", [history | {"afresh": True} for history in histories])
-                self.envs.reset(seeds, step)
-            self.restore_additions(dict(state.get("added", ())))
+        if isinstance(envs, VectorEnvs) and "attributes" in state:
+            envs.reach.load_state_dict(state)
+            envs.reset(seeds)
+        elif histories and not isinstance(envs, VectorEnvs):
+            envs.set_attr("history_to_replay", histories)
+            envs.reset(seeds)
+            if is_exact := all(envs.get_attr("has_replayed")):
+                envs.starting = [not length for *_, length in (history["outcome"] for history in histories)]
+            else:
+                envs.set_attr("history_to_replay", [history | {"afresh": True} for history in histories])
+                envs.reset(seeds)
+            self.restore_additions(dict(state.get("added", ())), saved.written_as)
         if not is_exact:
-            say("Replay could not restore the envs, so they start fresh episodes. This resume is not exact.")
+            step = agent.global_step
+            self.warn(f"resume {step}", f"The resume at step {step} is not exact: it has fresh episodes.")
         if lacking := ", ".join(f"agent.{name}" for name, packed in saved["agent"].items() if not is_whole(packed)):
             self.warn("unrestored", f"The checkpoint lacks {lacking}, so this resume is not exact.")
         if state.get("rng"):
             set_random_state(RandomState(*state["rng"]), agent.device)
-        return is_exact
 
-    def restore_additions(self, added: dict[int, dict]) -> None:
+    def restore_additions(self, added: dict[int, dict], written_as: int) -> None:
+        def put_back(envs: Envs, rows: slice) -> None:
+            for name, x in added[rows.start or 0].items():
+                setattr(envs, name, thaw(x, getattr(envs, name, None)) if written_as >= 4 else x)
+
         if [start for start, _ in in_each_share(self.envs, added_to)] == list(added):
-            in_each_share(self.envs, lambda envs, rows: vars(envs).update(added[rows.start or 0]))
+            in_each_share(self.envs, put_back)
         elif any(added.values()):
             self.warn("shares", "Other workers cannot take what was added to `Envs`, so this resume is not exact.")
-
-
-def restore_surroundings(run: Run, saved: dict) -> bool:
-    return next(extra for extra in run.extras if isinstance(extra, Surroundings)).restore(saved)

@@ -3,6 +3,8 @@
 import csv
 import shutil
 import sys
+from collections import deque
+from contextlib import chdir
 from functools import partial
 from pathlib import Path
 from unittest.mock import MagicMock
@@ -16,12 +18,15 @@ from helpers import (
     actions_for,
     checkpoint,
     count,
+    edited,
     flags,
+    import_copy,
     metrics,
     python,
     read_json,
     settings,
     small,
+    snapshot,
     wandb_records,
     warnings,
     weights,
@@ -29,10 +34,12 @@ from helpers import (
 )
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from toy_envs import OBSERVATIONS, Cue
+from toy_envs import OBSERVATIONS, Count, Cue
 
 import ppo_discrete
 from benchmark import compare
+from benchmark.logs.find import find_runs
+from benchmark.report.groups import group_runs
 
 NO_PACKAGE = (
     "import runpy, sys; sys.modules['plainpg'] = None; del sys.argv[0]; runpy.run_path(sys.argv[0], None, '__main__')"
@@ -97,7 +104,7 @@ def test_images_and_vector_envs_are_refused(script, lone):
     pixels = [partial(Cue, *OBSERVATIONS[x], actions_for(script), [0, 1]) for x in ("pixels", "pixels in a dict")]
     blank_statistics = lambda: gym.wrappers.NormalizeObservation(count(script)())  # noqa: E731
     for env_fn in (*pixels, partial(gym.vector.SyncVectorEnv, [count(script)]), blank_statistics):
-        with pytest.raises(lone.UserError, match="needs the plainpg package"):
+        with pytest.raises(lone.UserError, match="--norm-obs" if env_fn is blank_statistics else "needs the plainpg"):
             lone.train(lone.Args(**settings(script)), env_fn)
 
 
@@ -159,15 +166,13 @@ def test_a_copy_that_is_killed_resumes_from_its_last_checkpoint_with_no_doubled_
     assert warnings() == ["The resume at step 192 is not exact: it has fresh episodes."]
 
 
-@pytest.mark.parametrize("order", [1, -1])
-def test_there_is_one_checkpoint_format(script, lone, order):
-    first, second = (script, lone)[::order]
-    first.train(first.Args(**settings(script, anneal_lr=False)))
+def test_the_package_extends_its_run_and_it_opens_the_result(script, lone):
+    lone.train(lone.Args(**settings(script, anneal_lr=False)))
     finished = weights()
-    second.train(second.Args(resume="run", total_timesteps=256))
-    assert first.load("run").global_step >= 256 and weights() != finished
+    script.train(script.Args(resume="run", total_timesteps=256))
+    assert lone.load("run").global_step >= 256 and weights() != finished
     (kept,) = Path("run").glob("checkpoint-*.pt")
-    assert {name: x.tolist() for name, x in first.load(kept).model.state_dict().items()} == finished
+    assert {name: x.tolist() for name, x in lone.load(kept).model.state_dict().items()} == finished
 
 
 def test_a_contradiction_and_a_folder_that_holds_a_run_are_refused(script, lone):
@@ -197,3 +202,124 @@ def test_a_package_that_fails_to_import_is_an_error():
     Path("plainpg.py").write_text("import a_dependency_that_is_missing")
     assert "a_dependency_that_is_missing" in python("mine.py", *flags(ppo_discrete), check=False).stderr
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ("--total-timesteps 3", "--total-timesteps must be at least"),
+        ("--env-id Cartpole-v1", "CartPole"),
+        ("--env-id nowhere:Maze-v0", "nowhere"),
+        ("--resume absent", "missing"),
+        ("--num-envs 1e9 --total-timesteps 1e15", "65,536"),
+        ("--env-kwargs [1]", "--env-kwargs"),
+        ('--env-kwargs {"access_key":"a"}', "secret"),
+        ('--env-kwargs {"credentials":["a"]}', "secret"),
+        ('--env-kwargs {"headers":{"Authorization":"a"}}', "secret"),
+        ('--env-kwargs {"url":"redis://me:a@db"}', "secret"),
+    ],
+)
+def test_bad_input_gets_one_line(script, lone, argv, message):
+    with pytest.raises(SystemExit, match=f"^error: .*{message}.*$"):
+        lone.main(["--env-id", small(script).env_id, *argv.split()])
+    assert not Path("runs").exists()
+
+
+def test_a_full_disk_gets_one_line(script, lone, monkeypatch):
+    monkeypatch.setattr("os.fsync", MagicMock(side_effect=OSError(28, "No space left on device")))
+    with pytest.raises(SystemExit, match="^error: .*No space left on device$"):
+        lone.main(["--env-id", small(script).env_id])
+
+
+class Reporting(Count):
+    """It reports a score of its own, in the one info that it has."""
+
+    def __init__(self, actions, max_tokens=0):
+        super().__init__(3, actions)
+        self.info = {}
+
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        self.info.update({"episode": {"r": 40 + self.t, "l": self.t}} if outcome[2] else {})
+        return *outcome, self.info
+
+
+def test_an_env_with_a_score_and_one_info_of_its_own(script, lone):
+    lone.train(lone.Args(**settings(script)), partial(Reporting, actions_for(script)))
+    assert [read_json("run/summary.json")[key] for key in ("train_return", "eval_return")] == [43, 43]
+
+
+def test_a_time_limit_and_a_count_of_tokens_among_the_env_kwargs(script, lone, monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Wordy-v0", partial(Reporting, actions_for(script)))
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    options = {"env_id": spec.id, "env_kwargs": {"max_episode_steps": 2, "max_tokens": 9}, "max_episode_steps": None}
+    lone.train(lone.Args(**settings(script, **options)))
+    assert read_json("run/summary.json")["eval_return"] == 2
+
+
+def test_an_env_fn_is_told_what_its_env_is_for_and_its_secrets_are_not_written(script, lone):
+    def env_fn(api_key, training=True):
+        return count(script, reward=10 if training else 1)()
+
+    lone.train(lone.Args(**settings(script)), partial(env_fn, api_key="hunter2"))
+    assert [read_json("run/summary.json")[key] for key in ("train_return", "eval_return")] == [30, 3]
+    assert not any(b"hunter2" in content for content in snapshot("run").values())
+
+
+def test_what_it_would_get_wrong_is_refused_before_training(script, lone):
+    class Agent(lone.Agent):
+        def __init__(self, *given):
+            super().__init__(*given)
+            self.window = deque()
+
+    shared = count(script)()
+    cases = {"eval_env_fn": {"a": count(script)}, "env_fn": lambda: shared, "agent_fn": Agent}
+    for (name, given), message in zip(cases.items(), ["dict", "a new env", "deque"], strict=True):
+        with pytest.raises(lone.UserError, match=message):
+            lone.train(lone.Args(**settings(script)), **{name: given})
+        assert not any(snapshot(".").get(path) for path in Path().glob("run/*"))
+
+
+def interrupt(agent, row):
+    raise KeyboardInterrupt
+
+
+def test_a_run_is_not_resumed_or_opened_by_an_edit_of_its_script_that_kept_the_name(script, lone):
+    Path("edited").mkdir()
+    with chdir("edited"), pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "plainpg", None)
+        patch.setitem(sys.modules, script.__name__, script)  # it is put back
+        mine = import_copy(script.__name__, edited(script, '"tanh": nn.Tanh', '"tanh": nn.Softsign'))
+    with pytest.raises(KeyboardInterrupt):
+        mine.train(mine.Args(**settings(script)), on_iteration=interrupt)
+    for other in (script, lone):
+        for open_it in (partial(other.load, "run"), partial(other.train, other.Args(resume="run"))):
+            with pytest.raises(other.UserError, match="Another script"):
+                open_it()
+    assert mine.train(mine.Args(resume="run")).global_step >= 128
+
+
+def test_it_extends_no_run_and_resumes_none_that_had_the_package_or_into_another_folder(script, lone):
+    lone.train(lone.Args(**settings(script)))
+    with pytest.raises(KeyboardInterrupt):
+        script.train(small(script, run_dir="theirs"), on_iteration=interrupt)
+    before = snapshot(".")
+    cases = {"run --total-timesteps 256": "Extending", "theirs": "had the package", "run --run-dir b": "--run-dir"}
+    for argv, message in cases.items():
+        with pytest.raises(SystemExit, match=message):
+            lone.main(["--resume", *argv.split()])
+    assert snapshot(".") == before
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_cuda_without_a_gpu_is_said_and_recorded(script, lone, capsys):
+    lone.train(lone.Args(**settings(script, cuda=True)))
+    assert "no GPU" in capsys.readouterr().out and read_json("run/config.json")["device"] == "cpu"
+
+
+def test_its_seeds_and_those_of_the_same_file_with_the_package_are_one_setting(script, lone, monkeypatch):
+    monkeypatch.setitem(lone.SCRIPT, "script", script.SCRIPT["script"])  # our copy of it has another name
+    for seed, either in enumerate([lone, script, lone]):
+        either.train(either.Args(**settings(script, seed=seed, run_dir=f"runs/{seed}", exp_name="mine")))
+    (group,) = group_runs(find_runs([Path("runs")], []), [])
+    assert len(group.runs) == 3 and group.label == "mine"

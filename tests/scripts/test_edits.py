@@ -24,7 +24,9 @@ def train_each_way(script, old, new, ways=WAYS[:2], **changes):
     script.train(script.Args(**settings(script, **changes)))
     for way in ways:
         copy = copy_of(edited(script, old, new), way)
-        copy.train(copy.Args(**settings(script, run_dir=way, async_envs=way == "workers", **changes)))
+        copy.train(
+            copy.Args(**settings(script, run_dir=way, **changes | ({"async_envs": True} if way == "workers" else {})))
+        )
 
 
 @pytest.mark.slow
@@ -65,8 +67,8 @@ def test_an_edit_to_the_logger(script):
 @pytest.mark.slow
 @pytest.mark.parametrize("script", ["ppo_discrete"], indirect=True)
 def test_the_scripts_own_make_env_is_used_everywhere_and_is_told_what_for(script, capsys):
-    made = "gym.make(args.env_id, args.max_episode_steps, **args.env_kwargs)"
-    copy = copy_of(edited(script, made, f"wrappers.ClipReward({made}, 0, 0.5 if training else 0.25)"), "workers")
+    made = "gym.make(args.env_id, **kwargs)"
+    copy = copy_of(edited(script, made, f"gym.wrappers.ClipReward({made}, 0, 0.5 if training else 0.25)"), "workers")
     copy.train(copy.Args(**settings(script, max_episode_steps=4, async_envs=True)))
     copy.main(["--evaluate", "run"])
     assert scores() == ({(2, 4)}, 1) and capsys.readouterr().out.count("evaluation return 1.00") == 2

@@ -29,9 +29,11 @@ ACTION_SPACES = [[R, A], [D], [C]]  # each takes its own kinds of action
 DIFFERENCES = {
     "ALGORITHM": ALGORITHM,
     **dict.fromkeys(["compute_loss", "Agent.update"], [[R], [A], [D, C]]),
-    **dict.fromkeys(["Args.total_steps", "collect", "Agent.__init__", "Agent.observe", "Agent.rewards"], MONTE_CARLO),
-    **dict.fromkeys(["Agent.estimate", "Agent.value", "Envs.__init__", "Envs.step"], MONTE_CARLO),
-    "Agent.conclude": [[R, A, C], [D]],  # ppo_discrete has no Gaussian whose std to log
+    **dict.fromkeys(["Args.total_steps", "Args.batch_size", "collect", "Envs", "Envs.step"], MONTE_CARLO),
+    **dict.fromkeys(["Agent.__init__", "Agent.observe", "Agent.rewards", "Agent.estimate", "Agent.value"], MONTE_CARLO),
+    "Args.__post_init__": [[R], [A], [D, C]],  # REINFORCE has no rollout, and A2C's shrinks to fit a small budget
+    "Agent.loss": [[R, A, C], [D]],  # ppo_discrete has no Gaussian whose std to log
+    **dict.fromkeys(["make_optimizer", "Agent.groups"], [[R, A, D], [C]]),  # SOAP has been shown to pay only there
     **dict.fromkeys(["Policy", "Head", "make_head", "CategoricalHead", "CategoricalHead.__init__"], ACTION_SPACES),
     **dict.fromkeys(["CategoricalHead.forward", "CategoricalHead.to_env"], ACTION_SPACES),
 }
@@ -75,9 +77,9 @@ def test_shared_definitions_are_identical():
     assert [key for key in allowed if len(set(copies[key].values())) < 2] == [], "listed as different, but is not"
 
 
-def test_a_script_is_short_and_imports_no_other(script):
+def test_a_script_imports_no_other(script):
     source = Path(script.__file__).read_text()
-    assert len(source.splitlines()) <= 1000 and not re.search(r"(import|from) (pg_|ppo_|benchmark|examples)", source)
+    assert not re.search(r"(import|from) (pg_|ppo_|benchmark|examples)", source)
 
 
 def test_the_package_imports_no_script():

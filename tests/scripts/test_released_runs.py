@@ -6,11 +6,13 @@ import shutil
 import pytest
 import torch
 from helpers import (
+    NAMES,
     ROOT,
     episodes,
     metrics,
     model_state,
     read_json,
+    warnings,
     weights,
 )
 from pytest import approx
@@ -78,3 +80,17 @@ def test_a_released_run_of_an_example_opens_and_resumes(name):
     torch.testing.assert_close(agent.model.state_dict(), saved, atol=0, rtol=0)
     example.ppo.main(["--resume", "run"], example.Args, agent_fn=example.Agent)
     assert read_json("run/summary.json")["global_step"] > agent.global_step
+
+
+@pytest.mark.parametrize("name", [*NAMES, "alone", "ppo_recurrent"])
+def test_format_3_acts_as_it_did_and_resumes_as_its_own_script_resumed_it(name):
+    program = importlib.import_module({"alone": "ppo_discrete", "ppo_recurrent": f"examples.{name}"}.get(name, name))
+    script, functions = getattr(program, "ppo", program), {"agent_fn": program.Agent} if "recurrent" in name else {}
+    shutil.copytree(ROOT / "tests/fixtures/format-3" / name, "run")
+    expected, agent = read_json("run/expected.json"), script.load("run", **functions)
+    assert agent.value(expected["obs"]) == approx(expected["value"], rel=1e-4)
+    assert agent.predict(expected["obs"]) == approx(expected["action"], rel=1e-4)
+    script.train(program.Args(resume="run"), **functions)
+    assert any("not exact" in x for x in warnings()) == (name == "alone")
+    for key, values in expected["resumed"].items():
+        torch.testing.assert_close(torch.tensor(weights()[key]), torch.tensor(values), atol=1e-5, rtol=1e-4)

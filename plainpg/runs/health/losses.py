@@ -83,7 +83,8 @@ class Direction:
         self.weights = [p.detach().clone() for p in self.agent.model.parameters()]
         self.buffers = {name: x.clone() for name, x in self.statistics().items()}
         is_last = len(self.gains) == UPDATES or self.agent.global_step >= self.agent.args.total_steps
-        if is_last and len(self.gains) > 1 and sum(self.gains) < -0.5 * sum(map(abs, self.gains)):
+        is_downhill = len(self.gains) > 1 and sum(self.gains) < -0.5 * sum(map(abs, self.gains))
+        if is_last and is_downhill and self.gains[0] < 0:  # the first has no momentum, which can carry noise downhill
             symptom = "Updates make the actions with a higher advantage less likely, so the policy is being made worse"
             self.warn("sign", f"{symptom}. Check the sign of the policy loss, which is minimised.")
 

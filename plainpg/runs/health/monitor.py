@@ -9,8 +9,9 @@ import torch
 from ...console import Warnings
 from ...envs.recorder import SUMS
 from ...errors import RewardNotFinite, UserError, require
-from ...protocols import Agent, Batch, Episode, Extra, Metrics, Run
+from ...protocols import Agent, Batch, Episode, Metrics, Run
 from ..display import declared_limit
+from ..extra import Extra
 from .losses import Broadcasts, Direction
 from .saturation import Saturation
 from .trends import Evidence, Trends
@@ -23,13 +24,13 @@ FIX = "Check the env. Any checkpoint is intact."
 class Health(Extra):
     name = "health"
 
-    def __init__(self, run: Run, state: dict, warn: Warnings, is_resumed: bool, cleanup: ExitStack) -> None:
+    def __init__(self, run: Run, state: dict, warn: Warnings, cleanup: ExitStack) -> None:
         self.agent, self.warn, self.cleanup = run.agent, warn, cleanup
         # A resumed run with no evidence, like one that starts from a trained policy, may have learnt long ago.
-        is_trained = bool(is_resumed or run.args.init_from)
+        is_trained = bool(run.saved or run.agent.args.init_from)
         evidence = Evidence(**state["evidence"]) if state.get("evidence") else Evidence(is_trained, is_trained)
         self.trends = Trends(run.agent, declared_limit(run.agent), warn, evidence)
-        self.info_keys = run.args.log_info  # until an episode has ended
+        self.info_keys = run.agent.args.log_info  # until an episode has ended
         cleanup.push(self.look_for_nan)
 
     def start(self) -> None:
@@ -42,7 +43,7 @@ class Health(Extra):
 
     def record(self, metrics: Metrics, episodes: list[Episode]) -> bool:
         self.watching.close()
-        if (steps := getattr(self.agent.latest, "steps", None)) is not None and "losses/grad_norm" in metrics:
+        if (steps := self.agent.latest) is not None and "losses/grad_norm" in metrics:
             floats = [x for name, x in vars(steps).items() if name in SOURCES and x.is_floating_point()]  # no pixels
             if not math.isfinite(sum(x.sum().item() for x in floats)):
                 require_finite(self.agent, steps)
@@ -64,20 +65,20 @@ class Health(Extra):
     def look_for_nan(self, kind: object, error: BaseException | None, trace: object) -> None:
         """A NaN from the env is the cause of whatever failed after it."""
         if isinstance(error, RewardNotFinite):
-            step = self.agent.global_step + (self.agent.envs.num_envs if vars(self.agent.awaiting) else 0)
+            step = max(self.agent.global_step, self.agent.envs.global_step)
             raise UserError(f"NaN or infinite reward at step {step}. {FIX}") from None
         if isinstance(error, Exception) and FIX not in str(error):
             if self.agent.rollout:
                 fields = {name: torch.stack([vars(x)[name] for x in self.agent.rollout]) for name in self.fields()}
                 require_finite(self.agent, type(self.agent.rollout[0])(**fields))
-            elif getattr(self.agent.latest, "steps", None):
-                require_finite(self.agent, self.agent.latest.steps)
+            elif self.agent.latest:
+                require_finite(self.agent, self.agent.latest)
 
     def fields(self) -> list[str]:
         return [name for name in (*SOURCES, "live") if hasattr(self.agent.rollout[0], name)]
 
     def state_dict(self) -> dict:
-        return {"evidence": asdict(self.trends.evidence), "kinds": self.warn.kinds}
+        return {"evidence": asdict(self.trends.evidence), "kinds": self.warn.kinds, "messages": self.warn.messages}
 
 
 def require_finite(agent: Agent, steps: Batch) -> None:

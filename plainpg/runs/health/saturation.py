@@ -10,7 +10,6 @@ from torch import Tensor
 from ...console import Warnings
 from ...protocols import Agent, Batch, Metrics
 
-CLIP = 10
 WIDE_STD = 2  # where the bounds are -1 and 1
 STUCK_INPUT, STUCK_ACTIONS = 0.5, 0.9  # the shares of a sample that count as stuck
 LEAST_ROWS, MOST_ROWS = 64, 256  # in a sample
@@ -41,15 +40,15 @@ class Saturation:
         if len(obs) < LEAST_ROWS:
             return
         if self.normaliser:
-            self.check_observations(self.normaliser(obs).flatten(1))
+            self.check_observations(self.normaliser(obs).flatten(1), getattr(self.normaliser, "clip", np.inf))
         if isinstance(agent.action_space, spaces.Box):
             self.check_actions(agent.model.head.to_env(actions), agent.action_space, metrics)
         self.next_look, self.is_sampling = agent.global_step + agent.args.total_steps // LOOKS, False
         if agent.args.total_steps // LOOKS <= len(rows):
             self.start_sample()
 
-    def check_observations(self, seen: Tensor) -> None:
-        share, index = (seen.abs() >= CLIP).float().mean(0).max(0)
+    def check_observations(self, seen: Tensor, clip: float) -> None:
+        share, index = (seen.abs() >= clip).float().mean(0).max(0)
         if share > STUCK_INPUT:
             symptom = f"Observation input {int(index)} is at the normaliser's clip on {float(share):.0%} of steps"
             fix = "Bound it or take its log in a wrapper, or give --no-norm-obs."

@@ -54,16 +54,21 @@ class Weights:
         optimisers = [x for _, x in owned(self.agent) if isinstance(x, Optimizer)]
         held = {p for optimiser in optimisers for group in optimiser.param_groups for p in group["params"]}
         stepped = {p for optimiser in optimisers for p, x in optimiser.state.items() if x and x.get("step", 1)}
-        unheld, unused = set(), set()
+        listed = {p for optimiser in self.agent.optimizers for group in optimiser.param_groups for p in group["params"]}
+        unheld, unstepped, unused = set(), set(), set()
         for p, name in trainable(self.agent).items():
-            if p in stepped or (p in held and p.grad is not None) or self.has_changed(p):
+            if p in stepped or (p in listed and p.grad is not None) or self.has_changed(p):
                 continue
             if p not in held:
                 unheld.add(name)
+            elif p.grad is not None and p.grad.any():
+                unstepped.add(name)
             elif name != "agent.model.critic" or getattr(self.agent.args, "baseline", True):
                 unused.add(name)
         fix = "Was it made after the optimiser? Pass it to agent.learn(), or freeze it with requires_grad_(False)."
         require(not unheld, f"No optimiser holds {', '.join(sorted(unheld))}, so it never trains. {fix}")
+        fix = "Append it to agent.optimizers."
+        require(not unstepped, f"The optimiser of {', '.join(sorted(unstepped))} never steps. {fix}")
         if names := ", ".join(sorted(unused)):
             fix = "Add its term to the loss, or freeze it with requires_grad_(False)."
             warn("unused", f"No gradient reaches {names}. Is it detached, or left out of the loss? {fix}")
@@ -73,16 +78,10 @@ class Weights:
 
 
 def check_policies(agent: Agent, steps: Batch, warn: Warnings) -> None:
-    """Sets what `forward` gives at one step against `policy` and `values`, which are its shortcuts."""
-    has_other_values = False
+    """Sets what `forward` gives at one step against `policy`, which is its shortcut."""
     with suppress(Exception), undisturbed(agent):  # a user's `forward` may need what only a minibatch has
         step = steps[0]
         acting = agent.policy(step, training=True).log_prob(step.action)
         if (acting - agent.forward(step)[0].log_prob(step.action)).abs().max() > TOLERANCE:
             cause = "Was `policy` changed and not `forward`, or has the network dropout?"
             warn("policies", f"Acting and learning use different distributions. {cause} Make both give the same.")
-        if getattr(agent.args, "recompute_advantages", False):
-            with agent.eval_mode():
-                has_other_values = (agent.values(step) - agent.forward(step)[1]).abs().max() > TOLERANCE  # type: ignore[attr-defined]
-    fix = "Override it too, or give --no-recompute-advantages."
-    require(not has_other_values, f"`values` does not give the values that `forward` does. {fix}")

@@ -230,7 +230,7 @@ def test_a2cs_default_rollout_shrinks_to_a_small_budget(envs, budget, steps, cap
     assert (f"--num-steps is {steps}" in capsys.readouterr().out) == (steps < 64)
     for refused in ({"total_timesteps": 8 * envs - 1}, {"total_timesteps": budget, "num_steps": 128}):
         with pytest.raises(ValueError, match="--total-timesteps"):
-            pg_a2c.Args(num_envs=envs, **refused)
+            pg_a2c.train(pg_a2c.Args(num_envs=envs, **refused))
 
 
 def test_a_subclass_of_args_gets_the_whole_command_line(script, capsys):

@@ -50,7 +50,7 @@ def test_call_get_attr_and_set_attr_reach_the_users_env(script, kind):
         envs.set_attr("bonus", [10, 20])
         seen.append(tuple(envs.call("plus", 1, times=2)))
 
-    seen, options = [], settings(script, total_timesteps=64, async_envs=kind == "workers")
+    seen, options = [], settings(script, total_timesteps=64) | ({"async_envs": True} if kind == "workers" else {})
     vector = {"sync": SyncVectorEnv, "async": AsyncVectorEnv}.get(kind)
     script = without_package(script) if kind == "alone" else script
     agent = script.train(

@@ -85,7 +85,7 @@ def test_a_broken_step_is_named_before_anything_is_written(script, message):
 
 
 def test_a_dict_batch_from_async_envs_is_encoded_as_a_list_is(script):
-    encode, batch = script.Encoder(NESTED, small(script)), [nested(0), nested(1)]
+    encode, batch = script.make_encoder(NESTED, small(script)), [nested(0), nested(1)]
     stacked = gym.vector.utils.concatenate(NESTED, batch, gym.vector.utils.create_empty_array(NESTED, 2))
     assert encode(stacked).tolist() == encode(batch).tolist()
     assert encode(batch)[1].tolist() == [0, 1, 0, 0, 1, 1, 0, 1, 0, 0, 1]

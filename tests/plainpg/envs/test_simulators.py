@@ -25,7 +25,7 @@ def train(script, env_fn, **changes):
     """Gives the agent, and the steps of each update."""
     seen, args = [], small(script, **RAW | {"total_timesteps": 256, "num_steps": 8, "eval_episodes": 11} | changes)
     args.max_episode_steps = None
-    return script.train(args, env_fn, on_iteration=lambda agent, _: seen.append(agent.latest.steps)), seen
+    return script.train(args, env_fn, on_iteration=lambda agent, _: seen.append(agent.latest)), seen
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -32,14 +32,14 @@ def test_whatever_is_set_on_the_agent_resumes(script):
         def __init__(self, *given):
             super().__init__(*given)
             self.second, self.alpha = torch.nn.Linear(1, 1), torch.zeros(1, requires_grad=True)
-            self.optimizers = {"second": torch.optim.Adam([*self.second.parameters(), self.alpha], np.float64(0.1))}
+            self.others = {"second": torch.optim.Adam([*self.second.parameters(), self.alpha], np.float64(0.1))}
             self.multiplier, self.visits, self.window = 0.0, np.zeros(3, int), deque(maxlen=3)
             self.rng, self.trace = np.random.default_rng(0), None
 
         def update(self):
-            self.optimizers["second"].zero_grad()
+            self.others["second"].zero_grad()
             (self.second(self.alpha + 1) - 3).square().sum().backward()
-            self.optimizers["second"].step()
+            self.others["second"].step()
             self.multiplier += np.float32(self.rng.random())
             self.visits[self.global_step % 3] += 1
             self.window.append(np.full(1, self.global_step))

@@ -12,7 +12,7 @@ from pathlib import Path
 @cache
 def library_folders() -> list[Path]:
     installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    return [Path(folder).absolute() for folder in (*installed, str(Path(__file__).parents[1]))]
+    return [Path(folder).absolute() for folder in (*installed, str(Path(__file__).parent))]
 
 
 def is_local(file: Path) -> bool:

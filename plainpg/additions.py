@@ -1,0 +1,32 @@
+"""All that a script calls of the package. `protocols.py` has all that the package touches of a script.
+
+Researchers keep their copies for years, so both are frozen: add to them, and never change them.
+"""
+
+from functools import partial
+
+from .cli.evaluating import evaluate
+from .cli.flags import Flags
+from .compiling import compiled
+from .envs.batches import read_info
+from .envs.images import encoder
+from .envs.making import make_envs
+from .errors import UserError
+from .protocols import Args, EnvFn, Envs, NewEnv
+from .runs.extras import Extras
+from .runs.fitting import restore
+from .runs.guard import supervise, supervisor
+from .runs.migration import migrate
+from .runs.packing import pack, unpack
+
+__all__ = ["Flags", "UserError", "supervise", "envs", "encoder", "read_info", "compiled", "Extras", "evaluate"]
+__all__ += ["migrate", "restore", "pack", "unpack"]
+
+
+def envs(kind: type[Envs], new_env: NewEnv, env_fn: EnvFn, args: Args, training: bool) -> Envs:
+    """`kind` is the script's `Envs`. This gives one of those, or workers or a vector env behind its interface."""
+    make, run = partial(make_envs, kind, new_env, env_fn, args, training), supervisor.get()
+    if run is None or not (env_fn is None or callable(env_fn)):  # an env that is already made stays its owner's
+        return make(None)
+    make_for_run = partial(make, run.saved["spaces"][0] if run.saved else None)
+    return run.lender.for_training(make_for_run, env_fn) if training else run.lender.lend(make_for_run, env_fn, args)
