@@ -24,7 +24,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from fractions import Fraction
 from hashlib import sha256
@@ -33,7 +33,7 @@ from inspect import signature
 from itertools import pairwise, zip_longest
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Literal, cast
+from typing import Literal, cast
 
 import gymnasium as gym
 import numpy as np
@@ -44,9 +44,6 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
-
-if TYPE_CHECKING:
-    import wandb  # otherwise only under --track, because it takes a second
 
 try:
     from plainpg import additions  # Optional. It adds to this file where it is named, and replaces none of it.
@@ -901,7 +898,7 @@ def new_env(env_fn: Function | gym.Env, args: Args, training: bool) -> gym.Env:
             given[name] = training
         if name == "args" and x.default is x.empty and x.kind != x.VAR_POSITIONAL:
             given[name] = copy.deepcopy(args)
-    env = make(**given)
+    env = cast(gym.Env, make(**given))  # or a batch of them
     require(args.num_envs <= 65_536 or hasattr(env, "num_envs"), "--num-envs: over 65,536 is too many separate envs.")
     if training and "args" not in given and args.env_id == Args.env_id:  # do not name an env that the run never saw
         args.env_id = getattr(getattr(env, "spec", None), "id", type(getattr(env, "unwrapped", env)).__name__)
@@ -994,7 +991,7 @@ class Run:
         elif self.saved:
             self.progress.summary["warnings"].append(f"The resume at step {step} is not exact: it has fresh episodes.")
 
-    def open_wandb(self) -> "wandb.Run":
+    def open_wandb(self) -> AbstractContextManager:
         args = self.agent.args
         wandb = self.extras.wandb if self.extras else import_module("wandb")  # the former survives a failure of W&B
         label = self.config.get("label", f"{args.env_id} {args.exp_name}")  # the package adds the changed flags

@@ -4,6 +4,7 @@ Researchers keep their copies for years, so both are frozen: add to them, and ne
 """
 
 from functools import partial
+from typing import TypeVar, cast
 
 from .cli.evaluating import evaluate
 from .cli.flags import Flags
@@ -21,12 +22,14 @@ from .runs.packing import pack, unpack
 
 __all__ = ["Flags", "UserError", "supervise", "envs", "encoder", "read_info", "compiled", "Extras", "evaluate"]
 __all__ += ["migrate", "restore", "pack", "unpack"]
+Kind = TypeVar("Kind")
 
 
-def envs(kind: type[Envs], new_env: NewEnv, env_fn: EnvFn, args: Args, training: bool) -> Envs:
+def envs(kind: type[Kind], new_env: NewEnv, env_fn: EnvFn, args: Args, training: bool) -> Kind:
     """`kind` is the script's `Envs`. This gives one of those, or workers or a vector env behind its interface."""
-    make, run = partial(make_envs, kind, new_env, env_fn, args, training), supervisor.get()
+    run = supervisor.get()
+    seen = run.saved["spaces"][0] if run and run.saved else None
+    make = partial(make_envs, cast(type[Envs], kind), new_env, env_fn, args, training, seen)
     if run is None or not (env_fn is None or callable(env_fn)):  # an env that is already made stays its owner's
-        return make(None)
-    make_for_run = partial(make, run.saved["spaces"][0] if run.saved else None)
-    return run.lender.for_training(make_for_run, env_fn) if training else run.lender.lend(make_for_run, env_fn, args)
+        return cast(Kind, make())
+    return cast(Kind, run.lender.for_training(make, env_fn) if training else run.lender.lend(make, env_fn, args))

@@ -98,8 +98,9 @@ compilations: WeakKeyDictionary[Agent, Compilation] = WeakKeyDictionary()  # a r
 watched: set[object] = set()  # the agents whose next loss a health check is to see, operation by operation
 
 
-def compiled(agent: Agent) -> Compiled | None:
-    """None without --compile."""
+def compiled(own: object) -> Compiled | None:
+    """For a script's agent. None without --compile."""
+    agent = cast(Agent, own)
     if not getattr(agent.args, "compile", False):
         return None
     if agent not in compilations:

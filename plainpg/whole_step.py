@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,7 @@ class Networks(nn.Module):
 
     def __init__(self, agent: Agent) -> None:
         super().__init__()
-        self.found, self.loss = nn.ModuleList([agent.model, agent.added]), agent.loss
+        self.found, self.loss = nn.ModuleList([cast(nn.Module, agent.model), agent.added]), agent.loss
 
     def forward(self, batch: Batch) -> tuple[Tensor, Parts]:
         return self.loss(batch)
@@ -58,7 +59,7 @@ class WholeStep:
         self.function: Callable = torch.compile(step, fullgraph=True, options={"cpp_wrapper": True})
         self.layout: list[int] = []
 
-    def lay_out(self, agent: Agent, groups: list[tuple[dict, dict, list[Tensor]]]) -> None:
+    def lay_out(self, agent: Agent, groups: list[tuple]) -> None:
         self.networks, self.groups, self.rates = Networks(agent), list[dict](), list[float]()
         names, own = {p: name for name, p in self.networks.named_parameters()}, set(agent.model.parameters())
         of_model = [i == 0 or not own.isdisjoint(group["params"]) for i, (group, *_) in enumerate(groups)]

@@ -89,7 +89,7 @@ def lies_in(run: Run, path: str) -> bool:
 
 def file_lone_runs(runs: list[Run]) -> None:
     """A script learns the same alone, so such runs join its others, if those had one version of the package."""
-    packages = defaultdict(set)
+    packages: dict[object, set] = defaultdict(set)
     for run in runs:
         packages[run.config.get("script_hash")].update(filter(None, [run.config.get("package_hash")]))
     for run in runs:

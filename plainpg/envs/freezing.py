@@ -3,13 +3,14 @@
 import collections
 import sys
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import cache
 from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
+from typing import cast
 
 import gymnasium as gym
 import numpy as np
@@ -102,7 +103,7 @@ class Freezer:
                 ordered = sorted(x, key=repr) if isinstance(x, set) else x
                 entries = [self(item, f"{path}[{i}]") for i, item in enumerate(ordered)]
                 return type(x).__name__, getattr(x, "maxlen", None), entries
-            case _ if is_open(type(x)):
+            case _ if is_open(cast(Hashable, type(x))):
                 return "object", name_of(type(x)), {name: self(y, f"{path}.{name}") for name, y in vars(x).items()}
         return UNKEPT
 
@@ -179,7 +180,7 @@ def thaw(frozen: object, current: object, path: str = "", still: Collection = ()
         case "object", name, attributes if isinstance(kind := find_class(name, current), type) and is_open(kind):
             own = vars(current) if type(current) is kind else {}
             values = {key: within(x, own.get(key), f".{key}") for key, x in attributes.items()}
-            made = current if stays and type(current) is kind else kind.__new__(kind)
+            made = current if stays and type(current) is kind else object.__new__(kind)
             vars(made).update(values)
             return made
     raise NotRestorable

@@ -90,7 +90,7 @@ class Evaluator:
             if next(steps):
                 raise Tried
 
-        for given in [(self.run.eval_env_fn, {}), *self.named.values()]:
+        for given in [(self.run.eval_env_fn, dict[str, object]()), *self.named.values()]:
             steps = itertools.count()
             with undisturbed(self.agent), self.lender.watching(stop), suppress(Tried):
                 self.play(*given)

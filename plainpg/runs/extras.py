@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
 from torch import Tensor
 
@@ -24,8 +25,9 @@ from .tracking import Tracking
 
 
 class Extras:
-    def __init__(self, run: Run, seeds: list[int]) -> None:
+    def __init__(self, own: object, seeds: list[int]) -> None:
         """The envs have been reset to `seeds`. Nothing has been written, so this is where a run is refused."""
+        run = cast(Run, own)
         cleanup, states = supervised(), run.saved.get("extras", {})
         script = Path(inspect.getfile(type(run).__init__)).absolute()
         self.warn = Warnings(list(run.progress.summary["warnings"]), states.get("health", {}).get("kinds", []))

@@ -81,9 +81,9 @@ def own_script(saved: Saved) -> str:
     return f"Open the run with its own script, {source if source.exists() else source.name}, and its own functions."
 
 
-def restore(agent: Agent, checkpoint: dict, script: dict[str, str]) -> None:
+def restore(own: object, checkpoint: dict, script: dict[str, str]) -> None:
     """Load a checkpoint into a new agent. `script` has the name and the hash of the one that made that agent."""
-    saved, run = cast(Saved, checkpoint), supervisor.get()
+    agent, saved, run = cast(Agent, own), cast(Saved, checkpoint), supervisor.get()
     is_origin = run is not None and run.origin is saved
     std = {name: x.clone() for name, x in agent.model.state_dict().items() if name.endswith(".log_std")}
     agent.load_state_dict(state_for(agent, saved, is_origin))

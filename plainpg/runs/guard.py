@@ -45,7 +45,7 @@ def supervised() -> Supervisor:
 
 
 @contextmanager
-def supervise(args: Args, functions: Functions) -> Iterator[Supervisor]:
+def supervise(args: Args, functions: dict) -> Iterator[Supervisor]:
     try:
         with Supervisor(functions) as cleanup:
             if args.resume:

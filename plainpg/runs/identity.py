@@ -47,7 +47,7 @@ class Identity(Extra):
         described = supervisor.described | describe_functions({"on_iteration": run.on_iteration}, args)
         if replaced := replaced_parts(sys.modules[type(run).__init__.__module__]):
             described["replaced"] = f"{'+'.join(replaced)}@{digest(Describer(args)(replaced))[:8]}"
-        self.config = secrets.hide(run.config) | {"added_args": added_fields(args)}
+        self.config: dict = secrets.hide(run.config) | {"added_args": added_fields(args)}
         if run.saved:
             self.note_changes(run.saved["config"], described, warn)
         else:

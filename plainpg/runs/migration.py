@@ -154,7 +154,7 @@ def surroundings(state: dict, saved: Saved) -> dict:
     """The envs' attributes, once the script has unpacked them. Those of a time limit are no longer among them."""
 
     def snapshot(layers: list[dict]) -> dict:
-        freezer, values = Freezer(), []
+        freezer, values = Freezer(), list[dict]()
         for own in (x for x in layers if "_elapsed_steps" not in x):
             states = {name: x if name == OWN else x[OWN] for name, x in own.items() if OWN in (name, *keys(x))}
             values.append({name: freezer(x, f"{len(values)}.{name}") for name, x in own.items()})

@@ -3,7 +3,7 @@
 import inspect
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self, cast
@@ -29,15 +29,15 @@ class Tracking(Extra):
         self.is_open = self.is_ours = False
 
     def init(self, **options: object) -> Self:
-        given: dict = options | self.place
         settings: dict = {"finish_timeout": FINISH_SECONDS}
+        given: dict = {"settings": settings} | options | self.place
         if HIDDEN in str(self.run.config):
             settings["x_disable_meta"] = True  # it would send the command line
         try:
             import wandb
 
             is_ours = not isinstance(getattr(wandb.run, "id", None), str)  # the user's own is left open
-            self.wandb = wandb.init(**{"settings": settings} | given) if is_ours else cast("wandb.Run", wandb.run)
+            self.wandb = wandb.init(**given) if is_ours else cast("wandb.Run", wandb.run)
         except Exception as error:
             fix = "It needs `pip install wandb`, then `wandb login`, or WANDB_MODE=offline to log without an account."
             if not self.run.saved:
@@ -67,7 +67,7 @@ class Tracking(Extra):
         except Exception as error:
             self.fail(error)
 
-    def __getattr__(self, name: str) -> object:
+    def __getattr__(self, name: str) -> Callable:
         """`log`, `define_metric`, and whatever else an edit uses."""
         if name == "wandb" or not self.is_open:
             return lambda *_, **__: None

@@ -78,6 +78,26 @@ def test_a_rank_that_dies_ends_the_run_which_then_resumes():
     assert (read_json("run/config.json")["num_envs"], read_json("run/summary.json")["global_step"]) == (4, 320)
 
 
+STEERED = """
+def steer(agent, metrics):
+    agent.learning_rate = 0.01 / metrics["charts/episodes"]
+    agent.envs.set_attr("g", 3.0)
+    torch.save([agent.model.state_dict(), agent.learning_rate, agent.envs.get_attr("g")], f"{os.environ['RANK']}.pt")
+    if agent.global_step == 96:
+        raise d.plainpg.Stop
+
+ppo.main(train=d.start, on_iteration=steer)
+"""
+
+
+def test_on_iteration_reaches_every_rank_and_the_command_that_resumes_is_torchruns():
+    said = torchrun(STEERED, *flags(ppo, max_episode_steps=8)).stdout
+    (first, *settings), (second, *others) = torch.load("0.pt"), torch.load("1.pt")
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    assert settings == others == [0.01 / 12, (3.0,)] and "No episode" not in said
+    assert "torchrun --nproc-per-node 2 program.py --resume run" in said
+
+
 def test_the_script_itself_opens_the_run():
     torchrun("ppo.main(args_type=d.Args, train=d.start)", *flags(ppo))
     returns = ppo.evaluate(agent := ppo.load("run"), ppo.make_env(agent.args), 2, ppo.derive_seed(1, "evaluation"))

@@ -49,6 +49,7 @@ def refusal(capsys):
         (["--total-timesteps=2.5e5"], "total_timesteps", 250_000),
         (["--total-timesteps", "1_000_000"], "total_timesteps", 1_000_000),
         (["--max-episode-steps", "1e3"], "max_episode_steps", 1000),
+        (["--seed", "9007199254740993"], "seed", 9007199254740993),
         (["--env_id", "a_b:C-v0"], "env_id", "a_b:C-v0"),
         (["--cuda"], "cuda", True),
         (["--no-cuda"], "cuda", False),
@@ -76,6 +77,7 @@ def test_spellings(script, argv, name, value):
         (["--env-id", "nowhere:Maze-v0"], "no module `nowhere`"),
         (["--env-kwargs", '{"colour": 1}'], "colour"),
         (["--env-kwargs", "colour=1"], "JSON or Python dict"),
+        (["--env-kwargs", "[1]"], "--env-kwargs"),
         (["--gamma", "1.5"], "--gamma"),
         (["--learning-rate", "nan"], "--learning-rate"),
         (["--learning-rate", "-1"], "--learning-rate"),
@@ -105,6 +107,10 @@ def test_bad_input_is_refused(script, refusal, argv, message):
 def test_a_refusal_has_no_traceback(script):
     result = python("-m", script.__name__, "--env-id", "Cartpole-v1", check=False)
     assert result.returncode == 1 and len(result.stderr.splitlines()) == 1
+
+
+def test_an_endless_rollout_is_refused(bootstrapping, refusal):
+    assert "1,000,000" in refusal(bootstrapping, "--num-steps", "1e9", "--total-timesteps", "1e12")
 
 
 def test_more_minibatches_than_samples_are_refused(ppo, refusal):

@@ -90,3 +90,32 @@ def test_a_batch_of_no_known_kind_is_refused_by_name():
 
     with pytest.raises(ValueError, match="Homemade is a batch of envs of no known kind"):
         train(ppo_continuous, Homemade)
+
+
+def test_a_log_that_is_written_only_at_resets_counts_once_each_time():
+    class Sparing(VecEnv):
+        calls = 0
+
+        def step(self, actions):
+            kept, self.calls = self.extras.get("log"), self.calls + 1
+            *outcome, extras = super().step(actions)
+            self.extras["log"] = {1: {"score": 1.0}, 2: {"score": 0.0}}.get(self.calls % 8, kept)
+            return *outcome, extras | {"log": self.extras["log"]}
+
+    train(ppo_continuous, Sparing, log_every=1)
+    assert [row["env/score"] for row in metrics()] == [0.5] * 4
+
+
+def test_maniskills_attributes_are_reached():
+    agent, _ = train(ppo_continuous, ManiSkill)
+    agent.envs.set_attr("level", 3)
+    assert agent.envs.get_attr("level") == (3,) and list(agent.envs.call("groups")[0]) == ["actor", "critic"]
+
+
+def test_an_actor_of_several_groups_is_refused_by_the_flag_that_names_them():
+    class Lift(Isaac):
+        def groups(self):
+            return super().groups() | {"joints": self.state}
+
+    with pytest.raises(ValueError, match="joints.*--actor-keys"):
+        train(ppo_continuous, Lift)

@@ -1,8 +1,10 @@
 """Envs in other processes."""
 
+import enum
 import multiprocessing
 import os
 import signal
+import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -11,6 +13,7 @@ import pytest
 from gymnasium.spaces import Discrete
 from helpers import (
     flags,
+    metrics,
     python,
     small,
     weights,
@@ -107,3 +110,36 @@ def test_by_default_there_is_a_worker_for_each_spare_core_and_the_learner_takes_
         args, partial(Known, 3, Discrete(2)), on_iteration=lambda x, _: seen.extend(x.envs.call("process"))
     )
     assert seen[:3] == [os.getpid()] * 3 and len(set(seen[3:]) - {os.getpid()}) == 1 and len(seen) == 6
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_after_its_env_has_started_a_process_is_named():
+    def die():
+        multiprocessing.Process(target=time.sleep, args=[20]).start()
+        os._exit(1)
+
+    with pytest.raises(ppo_discrete.UserError, match="process died"):
+        in_workers(die)
+
+
+class Fussy(Exception):
+    def __init__(self, what, where):
+        super().__init__(f"{what} at {where}")
+
+
+@pytest.mark.slow
+def test_infos_and_exceptions_that_cannot_be_pickled():
+    class Mood(enum.Enum):
+        CALM = 1
+
+    class Chatty(Count):
+        def step(self, action):
+            return *super().step(action)[:4], {"lock": threading.Lock(), "mood": Mood.CALM, "is_success": True}
+
+    def fuss():
+        raise Fussy("a jam", "the gate")
+
+    ppo_discrete.train(small(ppo_discrete, async_envs=True, run_dir="chatty"), partial(Chatty, 3, Discrete(2)))
+    assert metrics("chatty")[-1]["charts/success_rate"] == 1
+    with pytest.raises(RuntimeError, match="Fussy: a jam at the gate"):
+        in_workers(fuss)

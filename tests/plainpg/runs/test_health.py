@@ -214,3 +214,11 @@ def test_the_model_can_be_copied_while_its_loss_is_watched():
 
     ppo_discrete.train(small(ppo_discrete, log_every=1), agent_fn=Agent)
     assert metrics()[0]["moved"] > 0
+
+
+@pytest.mark.slow
+@every_script
+def test_a_reward_that_ignores_the_actions_raises_no_alarm_of_a_wrong_sign(script):
+    for seed in range(6):
+        script.train(small(script, total_timesteps=320, seed=seed, run_dir=str(seed)), count(script, 1 + seed))
+        assert not warned("sign", str(seed))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from example_helpers import train
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 from gymnasium.wrappers import TransformReward
 from helpers import (
     RAW,
@@ -24,6 +24,7 @@ from pytest import approx
 from toy_envs import Count, Cue
 
 import pg_a2c
+import ppo_continuous
 from benchmark.logs import find
 from benchmark.report.groups import group_runs
 from examples import ppo_lagrangian, ppo_recurrent
@@ -82,3 +83,19 @@ def test_added_networks_and_their_arguments_carry_over_and_the_rest_is_named(cap
     assert "multiplier" in capsys.readouterr().out.partition("and so not")[2].splitlines()[0]
     train(ppo_recurrent, memory_size=5, run_dir="small")
     assert train(ppo_recurrent, init_from="small", run_dir="next").args.memory_size == 5
+
+
+def test_a_first_std_that_is_given_replaces_the_saved_one():
+    ppo_continuous.train(small(ppo_continuous))
+    ppo_continuous.main(flags(ppo_continuous, init_from="run", run_dir="new", init_log_std=0, learning_rate=0))
+    assert model_state("new")["head.log_std"].tolist() == [0]
+
+
+def test_an_env_whose_keys_come_in_another_order_is_refused(script):
+    def env_fn(keys):
+        space = Dict([(key, Box(0, 1, (1,))) for key in keys])
+        return partial(Cue, space, [space.sample()] * 2, Discrete(2), [0, 1])
+
+    script.train(small(script), env_fn("ab"))
+    with pytest.raises(ValueError, match="spaces"):
+        script.train(small(script, init_from="run", run_dir="new"), env_fn("ba"))
