@@ -183,6 +183,7 @@ def train(
 
 def collect(agent: "Agent", envs: "Envs") -> None:
     """Play one rollout. T is `num_steps`, or more if envs spend steps on resets."""
+    agent.before_rollout()
     agent.starting = as_tensor(envs.starting)  # they may have been reset since the last one
     goal = (agent.global_step // agent.args.batch_size + 1) * agent.args.batch_size
     while agent.global_step < goal:
@@ -259,6 +260,9 @@ class Agent:
         self.starting = torch.zeros(0, dtype=torch.bool)  # which envs' next observation begins an episode
         self.running_return = torch.zeros((), device=self.device)  # of each env's episode so far, discounted
 
+    def before_rollout(self) -> None:
+        """`train` calls this. It is the place for `self.envs.reset(seeds)`."""
+
     def act(self, obs: Rows, masks: Extra = None) -> Rows:
         """Sample an action for each of N envs. A step stays on the device where the envs made it, until the update."""
         require(not self.rollout or self.uses_masks == (masks is not None), "Give masks at every step, or at none.")
@@ -313,12 +317,17 @@ class Agent:
         """Learn from the steps since the last update."""
         if not any(step.live.any() for step in self.rollout):
             return {}
+        steps = self.take_steps()
+        return self.conclude(steps, [self.gradient_step(steps[steps.live])])
+
+    def take_steps(self) -> Batch:
+        """The rollout, on the device, with its advantages."""
         steps = stack(self.rollout).map(self.tensor)
         self.rollout = []
         steps.reward = self.rewards(steps)
         steps.old_value = self.scan(self.values, steps)
         self.estimate(steps, steps.old_value)
-        return self.conclude(steps, [self.gradient_step(steps[steps.live])])
+        return steps
 
     def rewards(self, steps: Batch) -> Tensor:
         """The rewards to learn from, divided by the return's size so that one learning rate suits any env."""

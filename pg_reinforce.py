@@ -177,6 +177,7 @@ def train(
 
 def collect(agent: "Agent", envs: "Envs") -> None:
     """Play one episode in each env. Those that finish early wait: a second episode would favour short ones."""
+    agent.before_rollout()
     agent.starting = as_tensor(envs.starting)  # they may have been reset since the last one
     playing = [True] * envs.num_envs
     while any(playing):
@@ -256,6 +257,9 @@ class Agent:
         self.latest: Batch | None = None  # the steps of the last update, for checks
         self.starting = torch.zeros(0, dtype=torch.bool)  # which envs' next observation begins an episode
 
+    def before_rollout(self) -> None:
+        """`train` calls this. It is the place for `self.envs.reset(seeds)`."""
+
     def act(self, obs: Rows, masks: Extra = None) -> Rows:
         """Sample an action for each of N envs. A step stays on the device where the envs made it, until the update."""
         require(not self.rollout or self.uses_masks == (masks is not None), "Give masks at every step, or at none.")
@@ -309,11 +313,16 @@ class Agent:
         """Learn from the episodes that have ended. Any that have not are kept, whole, for a later update."""
         if not any((step.done & step.live).any() for step in reversed(self.rollout)):
             return {}
+        steps = self.take_steps()
+        return self.conclude(steps, [self.gradient_step(steps[steps.live])])
+
+    def take_steps(self) -> Batch:
+        """The episodes that have ended, on the device, with their advantages."""
         steps = self.take_episodes().map(self.tensor)
         steps.reward = self.rewards(steps)
         steps.target = compute_returns(steps, self.args.gamma)
         self.estimate(steps)
-        return self.conclude(steps, [self.gradient_step(steps[steps.live])])
+        return steps
 
     def take_episodes(self) -> Batch:
         """The rollout, in which only the steps of episodes that have ended are `live`."""

@@ -76,6 +76,7 @@ class Args(Flags):  # the package's flags are for video, workers, wrappers and t
     clip_coef: float = 0.2  # how far the probability ratio may move from 1 and still gain
     clip_vloss: bool = False  # likewise limit how far the value moves
     target_kl: float | None = None  # skip the remaining epochs once the policy has moved this far
+    min_adv_std: float = 0.01  # skip them too if the advantages vary less than this, where returns have a size of 1
     norm_adv: bool = True  # standardise advantages across the batch
     ent_coef: float = 0.01  # weight of the entropy bonus
     vf_coef: float = 0.5  # weight of the value loss
@@ -183,6 +184,7 @@ def train(
 
 def collect(agent: "Agent", envs: "Envs") -> None:
     """Play one rollout. T is `num_steps`, or more if envs spend steps on resets."""
+    agent.before_rollout()
     agent.starting = as_tensor(envs.starting)  # they may have been reset since the last one
     goal = (agent.global_step // agent.args.batch_size + 1) * agent.args.batch_size
     while agent.global_step < goal:
@@ -270,6 +272,9 @@ class Agent:
         self.starting = torch.zeros(0, dtype=torch.bool)  # which envs' next observation begins an episode
         self.running_return = torch.zeros((), device=self.device)  # of each env's episode so far, discounted
 
+    def before_rollout(self) -> None:
+        """`train` calls this. It is the place for `self.envs.reset(seeds)`."""
+
     def act(self, obs: Rows, masks: Extra = None) -> Rows:
         """Sample an action for each of N envs. A step stays on the device where the envs made it, until the update."""
         require(not self.rollout or self.uses_masks == (masks is not None), "Give masks at every step, or at none.")
@@ -324,21 +329,32 @@ class Agent:
         """Learn from the steps since the last update."""
         if not any(step.live.any() for step in self.rollout):
             return {}
-        steps = stack(self.rollout).map(self.tensor)
-        self.rollout = []
-        steps.reward = self.rewards(steps)
-        steps.old_log_prob, steps.old_value = self.scan(self.assess, steps)
+        steps = self.take_steps()
+        epochs = 1 if self.has_little_to_learn(steps) else self.args.update_epochs
         history = []
-        for epoch in range(self.args.update_epochs):
-            if epoch == 0:
-                self.estimate(steps, steps.old_value)
-            elif self.args.recompute_advantages:
+        for epoch in range(epochs):
+            if epoch > 0 and self.args.recompute_advantages:
                 self.estimate(steps, self.scan(self.values, steps))
             for batch in self.minibatches(steps.map(torch.flatten, 0, 1), steps):
                 history.append(self.gradient_step(batch))
             if self.args.target_kl is not None and history[-1]["losses/approx_kl"] > self.args.target_kl:
                 break
         return self.conclude(steps, history) | {"charts/epochs": epoch + 1}
+
+    def take_steps(self) -> Batch:
+        """The rollout, on the device, with its advantages."""
+        steps = stack(self.rollout).map(self.tensor)
+        self.rollout = []
+        steps.reward = self.rewards(steps)
+        steps.old_log_prob, steps.old_value = self.scan(self.assess, steps)
+        self.estimate(steps, steps.old_value)
+        return steps
+
+    def has_little_to_learn(self, steps: Batch) -> bool:
+        """Once a task is solved, advantages are only the critic's errors, and many steps on those would undo it."""
+        if not (self.args.norm_reward and self.args.min_adv_std):
+            return False
+        return bool((steps.target - steps.old_value)[steps.live].std(correction=0) < self.args.min_adv_std)
 
     def rewards(self, steps: Batch) -> Tensor:
         """The rewards to learn from, divided by the return's size so that one learning rate suits any env."""

@@ -2,22 +2,26 @@
 
 import argparse
 import itertools
+import json
 import sys
 import tempfile
 from collections import defaultdict
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
 
 try:
+    import pandas as pd
+
     from .logs.find import find_runs
     from .logs.own import write_archive
-    from .logs.runs import GIVEN, TRAINING, WINDOW, Run, is_number
+    from .logs.runs import GIVEN, TRAINING, Reading, Run, is_number
     from .logs.sheets import read_references
-    from .report import plots, stats
+    from .report import plots, stats, wandb_report
     from .report.folder import deliver
-    from .report.groups import Group, group_runs, label_runs, merge_versions, varying
+    from .report.groups import Group, group_runs, is_hash, label_runs, merge_versions, varying
     from .report.tables import Row, as_latex, as_markdown, as_text, escape, write_csv
 except ImportError as error:
     sys.exit(f"error: comparing runs needs {error.name}: pip install pandas scipy matplotlib")
@@ -56,7 +60,7 @@ def swept_arguments(groups: list[Group]) -> list[str]:
     alike: dict[tuple, list[Run]] = defaultdict(list)
     for group in groups:
         alike[group.env_id, group.runs[0].name] += group.runs
-    return sorted({name for runs in alike.values() for name in varying(runs)})
+    return sorted({name for runs in alike.values() for name in varying(runs) if not is_hash(name)})
 
 
 def normalised_scores(groups: list[Group], reference: Path | None, notes: list[str]) -> Scores:
@@ -103,9 +107,10 @@ def improvement_rows(scores: Scores, labels: list[str]) -> list[Row]:
 def choose(runs: list[Run], args: argparse.Namespace, notes: list[str]) -> tuple[list[Group], list[str]]:
     """The groups to show, and their labels in order, after --label and --only."""
     labels = label_runs(runs)
+    places = sorted(set(labels))  # a setting keeps its place, and so its colour, under a new name
 
     def matching(pattern: str) -> list[str]:
-        known = sorted(set(labels))
+        known = places
         if not (found := [pattern] if pattern in known else [x for x in known if fnmatchcase(x, pattern)]):
             raise ValueError(f"no setting is labelled `{pattern}`. There are: {'; '.join(known)}")
         return found
@@ -114,7 +119,7 @@ def choose(runs: list[Run], args: argparse.Namespace, notes: list[str]) -> tuple
         old, *others = matching(pattern)
         if others or (name in labels and name != old):
             raise ValueError(f"--label would call two settings `{name}`. Give each a name of its own.")
-        labels = [name if label == old else label for label in labels]
+        labels, places = ([name if label == old else label for label in each] for each in (labels, places))
     order = list(dict.fromkeys(label for pattern in args.only for label in matching(pattern)))
     kept = [i for i, label in enumerate(labels) if label in order]
     groups = group_runs([runs[i] for i in kept], notes, args.metric, [labels[i] for i in kept])
@@ -133,7 +138,7 @@ def add_caveats(groups: list[Group], metric: str | None, notes: list[str]) -> No
     if metric:
         notes.append(f"A setting beats another if its {metric} is higher.")
     elif smoothings := sorted({run.smoothing for group in groups for run in group.runs} - {""}):
-        notes.append(f"The training return is the {', or the '.join(smoothings)}.")
+        notes.append(f"A curve's training return is the {', or the '.join(smoothings)}.")
     notes.append("Unless a note says otherwise, pooled runs logged the same code and arguments, but for the seed.")
 
 
@@ -187,39 +192,82 @@ def report(groups: list[Group], labels: list[str], args: argparse.Namespace, not
     return write_tables(tables, notes, out)
 
 
+def wandb_filters(args: argparse.Namespace) -> dict | None:
+    wanted = {"group": args.wandb_group, "tags": args.wandb_tag}
+    for key, _, text in (x.partition("=") for x in args.wandb_config):
+        wanted.setdefault(f"config.{key}", []).append(text)
+        with suppress(ValueError):
+            wanted[f"config.{key}"].append(json.loads(text))  # as a number too
+    return {key: {"$in": values} for key, values in wanted.items() if values} or None
+
+
+def read_runs(*paths: str | Path, metric: str | None = None) -> pd.DataFrame:
+    """A row for each run under some paths, with its setting, its results and its arguments. `attrs` has the notes."""
+    notes: list[str] = []
+    groups = group_runs(find_runs([Path(x) for x in paths], notes), notes, metric)
+    rows = []
+    for group, run in ((x, run) for x in groups for run in x.runs + x.unscored):
+        row = {"env": group.env_id, "setting": group.label, "seed": run.config["seed"], "path": str(run.path)}
+        row |= {"score": run.score(group.measure), "measure": group.measure}
+        row |= {key: run.summary.get(key) for key in ("train_return", "global_step", "train_seconds")}
+        rows.append(row | {key: x for key, x in run.config.items() if key not in row})
+    table = pd.DataFrame(rows)
+    table.attrs["notes"] = notes
+    return table
+
+
 def compare(args: argparse.Namespace) -> None:
     notes: list[str] = []
-    runs = find_runs(args.folders, notes, args.smoothing, args.env_id, args.group)
+    if args.wandb_report:
+        wandb_report.check_installed()
+    runs = find_runs(args.folders, notes, Reading(args.smoothing, args.env_id or "", wandb_filters(args)), args.group)
     if not runs:
         raise ValueError(" ".join(["found no run to compare.", *notes]))
     logged = {name for run in runs for name in [*run.series, *run.finals]} - {TRAINING}
     args.metric = {name.replace("/", "_"): name for name in logged}.get(args.metric, args.metric)  # as in summary.json
     if args.metric and args.metric not in logged and logged != {GIVEN}:
         raise ValueError(f"no run logged `{args.metric}`. There are: {', '.join(sorted(logged - {GIVEN}))}")
+    for run in runs:  # two runs may mean different envs by one name
+        for name, kwargs in dict(run.config.get("eval_envs") or {}).items() if run.source == "plainpg" else ():
+            run.config |= {f"eval_envs.{name}": kwargs} if str(args.metric).startswith(f"eval/{name}/") else {}
     groups, labels = choose(merge_versions(runs, notes) if args.merge_versions else runs, args, notes)
     add_caveats(groups, args.metric, notes)
     with tempfile.TemporaryDirectory() as drafts, plots.styled(args.style):
         text = report(groups, labels, args, notes, Path(drafts))
+        tables = Path(drafts, "results.md").read_text("utf-8")
         deliver(Path(drafts), args.out, [*args.folders, *filter(None, [args.reference, args.style])])
     if args.archive:
         write_archive([run for group in groups for run in group.runs], args.archive, args.metric)
     print(f"{text}Wrote the tables and plots to {args.out}")
+    if args.wandb_report:
+        print(f"The report is at {wandb_report.save_report(args.wandb_report, groups, tables)}")
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
-    add("folders", nargs="+", type=Path, metavar="PATH", help="runs, folders that hold them, CSV tables or archives")
+    add(
+        "folders",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="runs, folders, CSV tables, archives, wandb:ENTITY/PROJECT",
+    )
     add("--out", type=Path, required=True, help="the folder for the tables and plots")
     add("--metric", metavar="NAME", help="compare this logged metric, not the return")
     add("--label", nargs=2, action="append", default=[], metavar=("OLD", "NEW"), help="rename a setting")
     add("--group", nargs=2, action="append", default=[], metavar=("PATH", "LABEL"), help="its runs are one setting")
     add("--only", nargs="+", default=["*"], metavar="LABEL", help="show these settings, in this order; * is a wildcard")
-    add("--smoothing", type=int, default=WINDOW, metavar="EPISODES", help="in a training return (default: 100)")
+    add("--smoothing", type=int, metavar="EPISODES", help="a training return is the mean of the last so many")
     add("--reference", type=Path, metavar="CSV", help="columns env,low,high: the scores that count as 0 and 1")
     add("--env-id", help="the env of logs that do not name theirs")
     add("--archive", type=Path, metavar="FILE.jsonl", help="also keep just enough to redraw them, a few kB a run")
     add("--merge-versions", action="store_true", help="ignore edits to the code between its runs")
+    add = parser.add_argument_group("Weights & Biases").add_argument
+    add("--wandb-group", nargs="+", default=[], metavar="GROUP", help="read only the runs of these groups")
+    add("--wandb-tag", nargs="+", default=[], metavar="TAG", help="read only runs with one of these tags")
+    add("--wandb-config", nargs="+", default=[], metavar="KEY=VALUE", help="read only runs with such a config")
+    add("--wandb-report", metavar="ENTITY/PROJECT", help="also save the comparison there, as a report")
     add = parser.add_argument_group("learning curves").add_argument
     add("--band", choices=plots.BANDS, default="seeds", help="what is drawn around a mean (default: the seeds' range)")
     add("--size", nargs=2, type=float, metavar=("WIDTH", "HEIGHT"), help="in inches, with the legend")
@@ -232,7 +280,7 @@ def main(argv: list[str]) -> int:
         parser.error("--size is in inches, from 1 to 100.")
     if args.style and not args.style.is_file():
         parser.error(f"--style {args.style} does not exist. Give the path of a matplotlib style file.")
-    if not 1 <= args.smoothing <= 1_000_000:
+    if args.smoothing is not None and not 1 <= args.smoothing <= 1_000_000:
         parser.error("--smoothing must be from 1 to 1,000,000 episodes.")
     try:
         compare(args)

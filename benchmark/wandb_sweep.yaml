@@ -1,6 +1,7 @@
 # A hyperparameter search for Weights & Biases. From the folder that holds the script:
 #   wandb sweep benchmark/wandb_sweep.yaml
 #   wandb agent SWEEP_ID
+# Booleans and lists, such as `anneal_lr` and `actor_layers`, need the plainpg package.
 program: ppo_discrete.py
 method: bayes
 metric:
@@ -23,10 +24,6 @@ parameters:
     distribution: uniform
     min: 0.8
     max: 1.0
-  anneal_lr:
-    values: [true, false]
-  actor_layers:
-    values: [[64, 64], [128, 128]]
 command:
   - ${env}
   - ${interpreter}

@@ -8,14 +8,19 @@ The file holds the normaliser and the action bounds, and takes any batch size.
     actions = torch.export.load("policy.pt2").module()(observations)
 
 A policy that learnt with masks also takes `mask`. A recurrent one also takes `memory`, which is zeros at an episode's
-start, and also gives `next_memory`. For a run that had a model_fn or an agent_fn of your own, call
-`export(load(run, model_fn, agent_fn=agent_fn), path)` yourself.
+start, and also gives `next_memory`.
+
+The run of a copy or a subclass is opened by your own program: the one in the working directory, if it is as it was, or
+the one that --program names.
 """
 
 import argparse
+import ast
 import importlib
+import importlib.util
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import cast
 
 import numpy as np
@@ -27,9 +32,11 @@ import ppo_continuous as ppo
 from examples.ppo_recurrent import Model as Recurrent
 from plainpg.envs.images import parts_of
 from plainpg.envs.spaces import assemble, count_options, leaves, map_arrays, pick
+from plainpg.runs.format import digest
 from plainpg.runs.migration import migrate
 
 SCRIPTS = ("pg_reinforce", "pg_a2c", "ppo_discrete", "ppo_continuous")
+FUNCTIONS = ("model_fn", "agent_fn")
 
 
 def options_of(agent: ppo.Agent) -> Tensor:
@@ -84,7 +91,7 @@ def export(agent: ppo.Agent, path: str | Path) -> None:
     if agent.uses_masks:
         inputs["mask"] = torch.ones(len(samples), int(options_of(agent).sum()), dtype=torch.bool)
     if is_recurrent := hasattr(agent.model, "unroll"):
-        inputs["memory"] = torch.zeros(len(samples), 2 * cast(Recurrent, agent.model).size)
+        inputs["memory"] = torch.zeros(len(samples), cast(Recurrent, agent.model).memory_width)
 
     program = Program(agent, space).eval().requires_grad_(False)
     given = program(**inputs)[0] if is_recurrent else program(**inputs)
@@ -116,27 +123,64 @@ def named(name: str, space: spaces.Space) -> list[str]:
     return [".".join(map(str, (name, *keys))) for keys, _ in leaves(space)]
 
 
-def load(run: Path) -> ppo.Agent:
-    """With the script that wrote the run, and the agent of the example that it came from, if it came from one."""
-    saved = migrate(run / "checkpoint.pt" if run.is_dir() else run, ppo.FORMAT_VERSION)
-    name, config, agent_fn = saved["algorithm"], saved["config"], None
-    ppo.require(name in SCRIPTS, f"{name} is a script of your own. Pass its load(run) to export(), from Python.")
-    examples = [path.stem for path in Path(__file__).parent.glob("ppo_*.py")]
-    for origin in (config["exp_name"], config.get("driver", "").partition(".py@")[0]):
-        if origin in examples and "agent_fn" in config:
-            agent_fn = importlib.import_module(f"examples.{origin}").Agent
-    return importlib.import_module(name).load(run, agent_fn=agent_fn)
+def import_program(path: Path) -> ModuleType:
+    for node in ast.parse(path.read_bytes()).body:
+        calls = [] if isinstance(node, ast.If | ast.FunctionDef | ast.ClassDef) else ast.walk(node)
+        trains = any(isinstance(x, ast.Call) and ast.unparse(x.func).endswith(("main", "train")) for x in calls)
+        ppo.require(not trains, f'{path} would train if it were imported. Put that under `if __name__ == "__main__":`.')
+    sys.path.insert(0, str(path.resolve().parent))
+    spec = importlib.util.spec_from_file_location(f"exported_{path.stem}", path)
+    ppo.require(spec, f"{path} is not a Python file.")
+    assert spec and spec.loader
+    sys.modules[spec.name] = program = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(program)
+    return program
+
+
+def find_program(config: dict, algorithm: str, run: Path) -> ModuleType:
+    """Nothing in the run's own folder is imported unasked, because it may have been downloaded."""
+    name, _, start = (config.get("driver") or f"{config['script']}@{config.get('script_hash')}").partition("@")
+    own = Path(Path(name).name)
+    is_outside = not own.resolve().is_relative_to((run if run.is_dir() else run.parent).resolve())
+    if own.is_file() and is_outside and own.stem not in SCRIPTS and digest(own.read_bytes()).startswith(start):
+        return import_program(own)
+    for stem in (config.get("agent_module", "").removeprefix("examples."), own.stem, config["exp_name"]):
+        if "agent_fn" in config and stem in (path.stem for path in Path(__file__).parent.glob("*.py")):
+            return importlib.import_module(f"examples.{stem}")
+    ppo.require(algorithm in SCRIPTS, f"{algorithm} is a script of your own. Name it with --program.")
+    return importlib.import_module(algorithm)
+
+
+def load(run: Path, given: Path | None = None) -> ppo.Agent:
+    path = run / "checkpoint.pt" if run.is_dir() else run
+    ppo.require(path.is_file(), f"{path} is missing. Give a run that has saved.")
+    saved = migrate(path, ppo.FORMAT_VERSION)
+    config, algorithm = saved["config"], saved["algorithm"]
+    program = import_program(given) if given else find_program(config, algorithm, run)
+    origins = [sys.modules.get(str(getattr(x, "__module__", None)), x) for x in vars(program).values()]
+    script = next((x for x in (program, *origins) if getattr(x, "ALGORITHM", None) == algorithm), None)
+    functions = {name: vars(program).get(config[name].partition("@")[0]) for name in FUNCTIONS if name in config}
+    source = run / "source" / (config.get("driver") or config["script"]).partition("@")[0]
+    fix = f"Name its program, such as {source}, with --program."
+    ppo.require(script, f"{program.__name__} does not import {algorithm}. {fix}")
+    for name in (name for name, x in functions.items() if x in (None, vars(script)["Agent"])):
+        raise ppo.UserError(f"The run's {name} is not at the top level of {Path(str(program.__file__)).name}. {fix}")
+    try:
+        return cast(ModuleType, script).load(run, **functions)
+    except ValueError as error:
+        raise ppo.UserError(f"{str(error).partition(' Open the run')[0]} {fix}") from error
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path, help="a run's directory, or its best.pt")
     parser.add_argument("file", type=Path, help="such as policy.onnx or policy.pt2")
+    parser.add_argument("--program", type=Path, help="your copy of a script, or the file that has your subclass")
     args = parser.parse_args(argv)
     if args.file.suffix not in (".onnx", ".pt2"):
         parser.error("the file's name must end in .onnx or .pt2")
     try:
-        export(load(args.run), args.file)
+        export(load(args.run, args.program), args.file)
     except (ValueError, OSError, ImportError, RuntimeError) as error:
         sys.exit(f"error: {error}")
     print(f"Wrote {args.file}")

@@ -70,6 +70,9 @@ class Agent(ppo.Agent):
             std, mean = torch.std_mean(joined(advantage[steps.live]), correction=0)
             steps.advantage = (advantage - mean) / (std + 1e-8)
 
+    def has_little_to_learn(self, steps: ppo.Batch) -> bool:
+        return from_rank_0(super().has_little_to_learn(steps))
+
     def clip_gradients(self) -> Tensor:
         average([p.grad for group in self.all_groups() for p in group["params"] if p.grad is not None])
         return super().clip_gradients()

@@ -6,13 +6,12 @@ Ray et al. (2019), https://cdn.openai.com/safexp-short.pdf
 The multiplier's proportional term is from Stooke et al. (2020), https://arxiv.org/abs/2007.03964
 
     python -m examples.ppo_lagrangian --env-id HalfCheetah-v5 --cost-limit 25 --log-info cost \
-        --gamma 0.99 --gae-lambda 0.95 --init-log-std -0.8 --norm-activation relu \
         --env-wrappers 'examples.ppo_lagrangian:SpeedLimit(3.2096)'
 """
 
 import copy
 from dataclasses import dataclass
-from typing import SupportsFloat
+from typing import Literal, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
@@ -25,9 +24,16 @@ import ppo_continuous as ppo
 
 @dataclass
 class Args(ppo.Args):
+    optimizer: Literal["soap", "adam"] = "adam"  # the multiplier's rates were tuned with this, and with the next six
+    learning_rate: float = 4e-4  # the optimiser's step size
+    update_epochs: int = 10  # passes over each rollout
+    gamma: float = 0.99  # discount factor
+    gae_lambda: float = 0.95  # 0 gives one-step advantages, 1 gives n-step ones
+    init_log_std: float = -0.8  # the Gaussian's first log std, where the action bounds are -1 and 1
+    norm_activation: Literal["tanh", "relu"] = "relu"  # follows each LayerNorm
     eval_deterministic: bool = False  # the limit binds the sampled actions, so evaluate those
     cost_limit: float = 25.0  # the most that an episode may cost, on average
-    cost_target: float = 0.8  # aim at this share of the limit, because the cost swings around its aim
+    cost_target: float = 0.6  # aim at this share of the limit, because the cost swings around its aim
     multiplier_rate: float = 0.02  # how fast the multiplier follows the excess cost
     multiplier_gain: float = 0.2  # how much the latest excess adds to it at once, which damps the swings
 

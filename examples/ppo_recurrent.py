@@ -26,13 +26,12 @@ from examples.ppo_mixed_actions import make_head
 @dataclass
 class Args(ppo.Args):
     env_id: str = "CartPole-v1"  # a Gymnasium id; module:Id imports your module first
-    learning_rate: float = 2e-3  # Adam's step size
+    learning_rate: float = 2e-3  # the optimiser's step size
     num_envs: int = 8  # envs stepped side by side
     num_steps: int = 64  # steps of each env in a rollout
     gamma: float = 0.98  # discount factor
     gae_lambda: float = 0.9  # 0 gives one-step advantages, 1 gives n-step returns minus the value
     num_minibatches: int = 4  # gradient steps in an epoch
-    update_epochs: int = 10  # passes over each rollout
     recompute_advantages: bool = False  # estimate them again, with the newer critic, before each epoch
     vf_coef: float = 3.0  # weight of the value loss, which is what teaches the LSTM most
     init_log_std: float = -0.5  # the Gaussian's first log std, where the action bounds are -1 and 1
@@ -61,6 +60,7 @@ class Model(ppo.ActorCritic):
     def __init__(self, observation_space: Space, action_space: Space, args: Args) -> None:
         super().__init__(observation_space, action_space, args, make_head(action_space, args))
         self.size = args.memory_size
+        self.memory_width = 2 * self.size
         self.embed = nn.Sequential(*ppo.mlp([self.num_features, self.size], "relu"))
         self.lstm = nn.LSTM(self.size, self.size)
         self.make_outputs(self.size, args)
@@ -73,20 +73,21 @@ class Model(ppo.ActorCritic):
 
     def value(self, obs: Tensor) -> Tensor:
         """At an episode's start."""
-        return self.critic(self.unroll(obs[None], obs.new_zeros(len(obs), 2 * self.size).float())[0][0]).flatten()
+        return self.critic(self.unroll(obs[None], obs.new_zeros(len(obs), self.memory_width).float())[0][0]).flatten()
 
 
-class Agent(ppo.Agent):
-    args: Args
+class Remembering(ppo.Agent):
+    """For any model that can `unroll`. Each step keeps the memory that it began with, so the update can repeat it."""
+
     model: Model
 
-    def __init__(self, observation_space: Space, action_space: Space, args: Args, model: Model | None = None):
-        super().__init__(observation_space, action_space, args, model or Model(observation_space, action_space, args))
+    def __init__(self, observation_space: Space, action_space: Space, args: ppo.Args, model: ppo.ActorCritic | None):
+        super().__init__(observation_space, action_space, args, model)
         self.memories = {training: torch.zeros(0, 0, device=self.device) for training in (True, False)}
 
     def memory(self, training: bool, num_envs: int) -> Tensor:
         memory = self.memories[training]
-        return memory if len(memory) == num_envs else memory.new_zeros(num_envs, 2 * self.model.size)
+        return memory if len(memory) == num_envs else memory.new_zeros(num_envs, self.model.memory_width)
 
     def policy(self, step: ppo.Batch, training: bool) -> ppo.Policy:
         """Evaluation has a memory of its own, so that it leaves the training episodes alone."""
@@ -107,6 +108,19 @@ class Agent(ppo.Agent):
         """`next_memory` is from before any reset, so a time limit bootstraps with the ended episode's memory."""
         return self.scan(critic, ppo.Batch(obs=steps.next_obs, memory=steps.next_memory))
 
+    def value(self, obs: object) -> float:
+        """The value of `obs` after all that `predict` has seen of the episode, in the env's reward units."""
+        with torch.no_grad(), self.eval_mode():
+            batch = ppo.Batch(obs=self.tensor(self.encode([obs])), memory=self.memory(False, 1))
+            return (self.values(batch) * self.model.return_normaliser.rms()).item()
+
+
+class Agent(Remembering):
+    args: Args
+
+    def __init__(self, observation_space: Space, action_space: Space, args: Args, model: Model | None = None):
+        super().__init__(observation_space, action_space, args, model or Model(observation_space, action_space, args))
+
     def minibatches(self, samples: ppo.Batch, steps: ppo.Batch) -> Iterator[ppo.Batch]:
         """Batches of (L, S, ...) whole sequences. The shorter ones are padded with steps that are not `live`."""
         rows = sequences(steps, self.args.sequence_length)
@@ -119,12 +133,6 @@ class Agent(ppo.Agent):
     def loss(self, batch: ppo.Batch) -> tuple[Tensor, ppo.Parts]:
         batch.output, _ = self.model.unroll(batch.obs, batch.memory[0])
         return super().loss(batch[batch.live.nonzero(as_tuple=True)])
-
-    def value(self, obs: object) -> float:
-        """The value of `obs` after all that `predict` has seen of the episode, in the env's reward units."""
-        with torch.no_grad(), self.eval_mode():
-            batch = ppo.Batch(obs=self.tensor(self.encode([obs])), memory=self.memory(False, 1))
-            return (self.values(batch) * self.model.return_normaliser.rms()).item()
 
 
 def sequences(steps: ppo.Batch, longest: int) -> Tensor:

@@ -7,11 +7,15 @@ rises when it finds it near. Rudin et al. (2022), https://arxiv.org/abs/2109.119
     python -m examples.ppo_robot --env-id Mjlab-Velocity-Flat-Unitree-Go1 --cuda
 
 An id such as my_task:make names a function of (num_envs, device) that gives any other simulator, an RSL-RL VecEnv say.
+If it has a parameter `seed` it gets the run's, which MuJoCo Playground needs: it can be seeded only as it is made.
 """
 
+import atexit
 import importlib.util
+import inspect
 import pkgutil
 import re
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import reduce
 from typing import Literal
@@ -30,6 +34,7 @@ from plainpg.envs.simulators import CRITIC_GROUPS, actor_group
 class Args(ppo_privileged.Args):
     env_id: str = "Mjlab-Cartpole-Swingup"  # a task of mjlab or Isaac Lab; --env-kwargs set fields of its config
     total_timesteps: int = 100_000_000  # env steps to train for, summed over the envs
+    optimizer: Literal["soap", "adam"] = "adam"  # SOAP is Adam in a basis that follows the gradients
     learning_rate: float = 1e-3  # Adam's first step size
     anneal_lr: bool = False  # lower the step size linearly to zero, instead of adapting it
     desired_kl: float = 0.01  # the step size adapts to keep the KL within a factor of two of this
@@ -57,7 +62,12 @@ def env_fn(args: Args) -> object:
     changes = dict(args.env_kwargs)
     render_mode = changes.pop("render_mode", "rgb_array" if args.capture_video else None)
     if re.fullmatch(r"[\w.]+:\w+", args.env_id):
-        return pkgutil.resolve_name(args.env_id)(args.num_envs, device, **changes)
+        make = pkgutil.resolve_name(args.env_id)
+        seed = {"seed": args.seed} if "seed" in inspect.signature(make).parameters else {}
+        env = make(args.num_envs, device, **seed | changes)
+        is_playground = type(env).__module__.startswith("mujoco_playground")
+        ppo.require(seed or not is_playground, f"Give {args.env_id} a parameter `seed`, or all seeds start alike.")
+        return env
     if importlib.util.find_spec("mjlab"):
         import mjlab.tasks  # noqa: F401
         from mjlab.envs import ManagerBasedRlEnv
@@ -66,12 +76,13 @@ def env_fn(args: Args) -> object:
         if args.env_id in list_tasks():
             return ManagerBasedRlEnv(configured(load_env_cfg(args.env_id), args, changes), device, render_mode)
     if importlib.util.find_spec("isaaclab"):
-        from isaaclab.app import AppLauncher
-
-        AppLauncher(headless=True, device=device, enable_cameras=bool(render_mode))  # before any task is imported
+        from isaaclab.app import launch_simulation
         from isaaclab_tasks.utils import parse_env_cfg
 
         cfg = configured(parse_env_cfg(args.env_id, device=device), args, changes)
+        running = ExitStack()
+        atexit.register(running.close)  # a process holds one simulation, which must outlive its env
+        running.enter_context(launch_simulation(cfg, {"device": device, "enable_cameras": bool(render_mode)}))
         return gym.make(args.env_id, cfg=cfg, render_mode=render_mode)
     raise ppo.UserError(f"--env-id {args.env_id} is no task of an installed mjlab or Isaac Lab. Check both.")
 

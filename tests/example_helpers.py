@@ -3,8 +3,12 @@
 import numpy as np
 
 
+def script_of(example):
+    return next(x for x in vars(example).values() if hasattr(x, "ALGORITHM"))
+
+
 def tiny(example, **changes):
-    name = example.__name__.rpartition("ppo_")[2]
+    name = example.__name__.removeprefix("examples.").removeprefix("ppo_")
     own = {
         "lagrangian": {"env_id": "toy_envs:Priced-v0", "cost_limit": 2},
         "mixed_actions": {"env_id": "Pendulum-v1", "env_wrappers": ("examples.ppo_mixed_actions:Signed",)},
@@ -15,15 +19,18 @@ def tiny(example, **changes):
         },
         "warm_start": {"demos": "demos.npz", "clone_steps": 5, "warmup_updates": 1},
         "level_replay": {"num_levels": 5},
+        "bounded": {"env_id": "Pendulum-v1", "max_episode_steps": 20},
+        "grpo": {"group_size": 2},
         "multi_agent": {"env_id": "toy_game"},
     }.get(name, {})
     if name == "warm_start" and "demos" not in changes:
         np.savez("demos.npz", observations=np.eye(4) / 10, actions=[0, 1, 1, 0])
     sizes = {"total_timesteps": 96, "num_envs": 2, "num_steps": 16, "update_epochs": 2, "num_minibatches": 2}
+    sizes = {key: x for key, x in sizes.items() if hasattr(example.Args, key)}
     return {"env_id": "CartPole-v1", "eval_episodes": 2, "run_dir": "run"} | sizes | own | changes
 
 
 def train(example, env_fn=None, agent_fn=None, on_iteration=None, **changes):
     wrappers = {"env_wrappers": ()} if env_fn else {}
     args, env_fn = example.Args(**tiny(example, **wrappers | changes)), env_fn or getattr(example, "env_fn", None)
-    return example.ppo.train(args, env_fn, agent_fn=agent_fn or example.Agent, on_iteration=on_iteration)
+    return script_of(example).train(args, env_fn, agent_fn=agent_fn or example.Agent, on_iteration=on_iteration)

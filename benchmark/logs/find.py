@@ -9,7 +9,8 @@ from pathlib import Path
 
 from .own import read_archive, read_run
 from .peers import logs_same_episodes, read_peer, split_monitors
-from .runs import TRAINING, WINDOW, Run
+from .remote import PREFIX, read_project
+from .runs import TRAINING, WINDOW, Reading, Run
 from .sheets import NotThatTable, read_results
 
 OURS = {"metrics.jsonl", "episodes.csv", "checkpoint.pt", "summary.json"}
@@ -31,7 +32,7 @@ def read_file(path: Path, notes: list[str]) -> list[Run]:
     return read_archive(path, notes) if path.suffix == ".jsonl" else read_results(path, notes)
 
 
-def read_folder(root: Path, seen: set[Path], notes: list[str], window: int) -> list[Run]:
+def read_folder(root: Path, seen: set[Path], notes: list[str], reading: Reading) -> list[Run]:
     runs: list[Run | None] = []
     monitors: dict[Path, list[Path]] = {}
     boards: list[Path] = []
@@ -39,7 +40,7 @@ def read_folder(root: Path, seen: set[Path], notes: list[str], window: int) -> l
         events = [name for name in files if "tfevents" in name]
         watched = [name for name in files if name.endswith("monitor.csv")]
         if "metrics.jsonl" in files or ("config.json" in files and (OURS & {*files} or not (events or watched))):
-            runs.append(read_run(folder, notes, window))
+            runs.append(read_run(folder, notes, reading.window))
             continue
         boards += [folder] if events else []
         monitors |= {folder: [folder / name for name in watched]} if watched else {}
@@ -58,9 +59,9 @@ def read_folder(root: Path, seen: set[Path], notes: list[str], window: int) -> l
     owners = pair_up(monitors, boards, notes)
     for folder, paths in monitors.items():
         for name, some in split_monitors(paths, notes).items():
-            runs.append(read_peer(folder / name, root, some, None if name else owners.get(folder), notes, window))
+            runs.append(read_peer(folder / name, root, some, None if name else owners.get(folder), notes, reading))
     paired = set(owners.values())
-    runs += [read_peer(board, root, [], board, notes, window) for board in boards if board not in paired]
+    runs += [read_peer(board, root, [], board, notes, reading) for board in boards if board not in paired]
     return [run for run in runs if run]
 
 
@@ -98,15 +99,19 @@ def file_lone_runs(runs: list[Run]) -> None:
 
 
 def find_runs(
-    paths: list[Path], notes: list[str], window: int = WINDOW, env_id: str = "", groups: Sequence[list[str]] = ()
+    paths: list[Path], notes: list[str], reading: Reading | None = None, groups: Sequence[list[str]] = ()
 ) -> list[Run]:
     """`groups` are pairs of a path, or a pattern, and the label that the user gives its runs. The last to fit wins."""
     runs: list[Run] = []
     seen: set[Path] = set()
+    window, env_id, _ = reading = reading or Reading()
     for path in paths:
-        if not path.exists():
+        if str(path).startswith(PREFIX):
+            found = read_project(path.as_posix().removeprefix(PREFIX), notes, reading)
+        elif not path.exists():
             raise ValueError(f"{path} does not exist. Give runs, folders that hold them, or CSV files.")
-        found = read_folder(path, seen, notes, window) if path.is_dir() else read_file(path, notes)
+        else:
+            found = read_folder(path, seen, notes, reading) if path.is_dir() else read_file(path, notes)
         if not found:
             notes.append(f"{path} holds no runs that were not read already.")
         runs += found

@@ -33,23 +33,29 @@ def read_object(path: Path, notes: list[str]) -> dict:
 
 
 def read_metrics(path: Path, notes: list[str]) -> dict[str, np.ndarray]:
-    series, broken = defaultdict(list), 0
+    rows, broken = [], 0
     for line in filter(str.strip, read_lines(path)):
         try:
             row = json.loads(line)
             step = float(row.pop("global_step"))
             seconds = float(row.get("charts/train_seconds") or step / row.get("charts/SPS", math.nan))
+            rows.append((step, seconds, row))
         except (ValueError, KeyError, AttributeError, TypeError, ZeroDivisionError):
             broken += 1
-            continue
-        for name, value in row.items():
-            series[name].append([step, seconds, value if is_number(value) else math.nan])
     if broken:
         notes.append(f"{path} has {broken} cut or unreadable lines, which are skipped.")
-    return {name: np.array(rows) for name, rows in series.items()}
+    return as_series(rows)
 
 
-def read_run(path: Path, notes: list[str], window: int) -> Run | None:
+def as_series(rows: list[tuple[float, float, dict]]) -> dict[str, np.ndarray]:
+    series = defaultdict(list)
+    for step, seconds, row in rows:
+        for name, value in row.items():
+            series[name].append([step, seconds, value if is_number(value) else math.nan])
+    return {name: np.array(points) for name, points in series.items()}
+
+
+def read_run(path: Path, notes: list[str], window: int | None) -> Run | None:
     config = hide(read_object(path / "config.json", notes))
     if not {"env_id", "seed"} <= config.keys() or not is_number(config.get("format_version", 1)):
         notes.append(f"{path} is left out: its config.json is not a run's.")
@@ -58,19 +64,28 @@ def read_run(path: Path, notes: list[str], window: int) -> Run | None:
         notes.append(f"{path} is left out: it has a newer format. Update plainpg.")
         return None
     summary = read_object(path / "summary.json", notes) if (path / "summary.json").exists() else {}
+    log = path / "episodes.csv"
+    episodes = read_columns(log, ["global_step", "return", "length"], notes) if log.exists() else np.empty((0, 3))
+    return own_run(path, config, summary, read_metrics(path / "metrics.jsonl", notes), episodes, notes, window)
+
+
+def version_of(config: dict, summary: dict) -> str:
     versions = [config.get("script_hash", "")]
     for key in ("script_hash", "driver", "package_hash", "source_hash"):  # any may have been edited before a resume
         if key in config and summary.get(key) not in (None, config[key]):
             versions.append(summary[key].rpartition("@")[2])
-    run = Run(path, config, summary, read_metrics(path / "metrics.jsonl", notes), "+".join(versions))
+    return "+".join(versions)
 
-    log = path / "episodes.csv"
-    episodes = read_columns(log, ["global_step", "return", "length"], notes) if log.exists() else np.empty((0, 3))
+
+def own_run(
+    path: Path, config: dict, summary: dict, series: dict, episodes: np.ndarray, notes: list[str], window: int | None
+) -> Run:
+    run = Run(path, config, summary, series, version_of(config, summary))
     if len(episodes):
         steps, returns, _ = episodes[episodes[:, 0].argsort(kind="stable")].T
         clock = np.vstack([[0, 0, 0], max(run.series.values(), key=len, default=[1, math.nan, 0])])
         run.set_episodes(np.column_stack([steps, np.interp(steps, clock[:, 0], clock[:, 1]), returns]), window)
-    elif "charts/episodic_return_100" in run.series:
+    elif "charts/episodic_return_100" in series and (window or "charts/episodic_return" not in series):
         run.series[TRAINING] = thin(run.series["charts/episodic_return_100"])
         run.smoothing = "mean of the last 100 episodes"
     elif "charts/episodic_return" in run.series:
@@ -90,7 +105,7 @@ def write_archive(runs: list[Run], path: Path, metric: str | None) -> None:
     lines = dict.fromkeys(line.strip() for line in read_lines(path))
     for run in runs:
         record = vars(run) | {"finals": run.finals | {name: x[-1, 2] for name, x in run.series.items() if "/" in name}}
-        del record["path"]
+        del record["path"], record["in_wandb"]
         record["config"] = {key: x for key, x in run.config.items() if key not in ("run_dir", "resume")}
         record["series"] = {
             name: [[round(step), round(s, 2) if is_number(s) else None, float(f"{x:.6g}")] for step, s, x in thin(rows)]

@@ -6,16 +6,26 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import packages_distributions
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from plainpg.runs.format import BOOKKEEPING
 
-CURVE_POINTS, WINDOW = 100, 100  # the episodes that a training return is the mean of, in curves and tables alike
+CURVE_POINTS, WINDOW = 100, 100  # the episodes that a final training return is the mean of
+REACH = 0.025  # of a run's steps, to each side of a point of its curve
 EVALUATION, TRAINING, GIVEN = "evaluation return", "training return", "value as given"
 FUNCTIONS = ("env_fn", "model_fn", "agent_fn", "eval_env_fn", "on_iteration")
 OF_A_LONE_RUN: dict = {"env_wrappers": []}  # it lacks the package's flags, of which this one is part of a setting
+
+
+class Reading(NamedTuple):
+    """What the user may say of how runs are read."""
+
+    window: int | None = None  # of episodes, in a training return
+    env_id: str = ""  # of logs that do not name theirs
+    wandb_filters: dict | None = None  # as wandb.Api.runs takes them
 
 
 @dataclass
@@ -29,6 +39,7 @@ class Run:
     smoothing: str = ""  # how the TRAINING series was made
     finals: dict[str, float] = field(default_factory=dict)  # last values of metrics whose series were not kept
     group: str = ""  # the label that the user gave its path
+    in_wandb: str = ""  # ENTITY/PROJECT/ID, if it was read from there
 
     def score(self, measure: str) -> float | None:
         """The run's final result. A table's value stands for whatever is being compared."""
@@ -42,11 +53,21 @@ class Run:
         rows = self.series.get(metric, self.series.get(GIVEN, np.empty((0, 3))))
         return rows[np.isfinite(rows[:, 2])]
 
-    def set_episodes(self, episodes: np.ndarray, window: int) -> None:
-        """From rows of steps, seconds and return, make the training curve."""
-        rows = np.column_stack([episodes[:, :2], pd.Series(episodes[:, 2]).rolling(window, min_periods=1).mean()])
-        self.series[TRAINING] = thin(rows[np.append(np.diff(rows[:, 0]) > 0, True)])  # one for those that end together
-        self.smoothing = f"mean of the last {window} episodes"
+    def set_episodes(self, episodes: np.ndarray, window: int | None) -> None:
+        """From rows of steps, seconds and return, make the training curve.
+
+        The mean of the last episodes lags, by a third of a short run. So without a `window` it is centred.
+        """
+        steps, returns = episodes[:, 0], episodes[:, 2]
+        if window:
+            means = pd.Series(returns).rolling(window, min_periods=1).mean().to_numpy()
+            self.smoothing = f"mean of the last {window} episodes"
+        else:
+            totals, reach = np.append(0, returns.cumsum()), REACH * steps[-1]
+            first, last = steps.searchsorted(steps - reach), steps.searchsorted(steps + reach, "right")
+            means, self.smoothing = (totals[last] - totals[first]) / (last - first), "centred mean"
+        rows = np.column_stack([episodes[:, :2], means])
+        self.series[TRAINING] = thin(rows[np.append(np.diff(steps) > 0, True)])  # one for those that end together
 
     @property
     def name(self) -> str:

@@ -10,7 +10,10 @@ LEDGER = ".compare.json"  # the hash of each file, as it was written
 
 def deliver(drafts: Path, out: Path, inputs: list[Path]) -> None:
     files = {path.name: path.read_bytes() for path in drafts.iterdir()}
-    written = json.loads((out / LEDGER).read_text()) if (out / LEDGER).exists() else {}
+    try:
+        written = dict(json.loads((out / LEDGER).read_text())) if (out / LEDGER).exists() else {}
+    except (ValueError, TypeError):
+        raise ValueError(f"{out / LEDGER} is damaged. Empty that folder, or give another --out.") from None
     read = {path.resolve() for path in inputs}
     present = [path for path in (out.iterdir() if out.exists() else ()) if path.name in files or path.name in written]
     ours = [

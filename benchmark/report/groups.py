@@ -2,8 +2,9 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 
 import numpy as np
 
@@ -48,20 +49,42 @@ def merge_versions(runs: list[Run], notes: list[str]) -> list[Run]:
     return merged
 
 
-def label_runs(runs: list[Run]) -> list[str]:
-    """Each run's name, then whatever tells it from another run of that name on the same env."""
-    versions, peers, shown = defaultdict(set), defaultdict(list), defaultdict(set)
-    for run in runs:
-        versions[run.name].add(run.version)
-        peers[run.name, run.config["env_id"], run.source].append(run)
+def is_hash(name: str) -> bool:
+    """Whether an argument's value says nothing to a reader, or nothing after its @."""
+    return name.endswith("_hash") or name in (*FUNCTIONS, "driver", "replaced", "resumed_with", "run", "init_setting")
+
+
+def readable(run: Run) -> dict[str, str]:
+    named = {key: x.partition("@")[0] for key, x in run.arguments.items() if "@" in x and key != "driver"}
+    return {key: x for key, x in run.arguments.items() if not is_hash(key)} | {
+        k: x for k, x in named.items() if is_hash(k)
+    }
+
+
+def differences(runs: list[Run], names: list[str], arguments: Callable[[Run], dict[str, str]]) -> list[list[str]]:
+    """For each run, those of its arguments that vary among the runs of its name on some env."""
+    peers, shown = defaultdict(list), defaultdict(set)
+    for run, name in zip(runs, names, strict=True):
+        peers[name, run.config["env_id"], run.source].append(arguments(run))
     for (name, *_), alike in peers.items():
-        shown[name].update(varying(alike))
-    labels = []
-    for run in runs:
-        version = "+".join(digest[:8] for digest in run.version.split("+"))
-        head = f"{run.name}@{version}" if version and len(versions[run.name]) > 1 else run.name
-        details = [f"{key}={text}" for key, text in run.arguments.items() if key in shown[run.name]]
-        labels.append(run.group or " ".join([head, *details]))
+        shown[name].update(key for key in set().union(*alike) if len({x.get(key) for x in alike}) > 1)
+    return [
+        [f"{key}={x}" for key, x in arguments(run).items() if key in shown[name]]
+        for run, name in zip(runs, names, strict=True)
+    ]
+
+
+def label_runs(runs: list[Run]) -> list[str]:
+    """Each run's name, then what tells it from others of that name: a hash only where nothing else does."""
+    names = [run.name for run in runs]
+    plain = [" ".join([name, *x]) for name, x in zip(names, differences(runs, names, readable), strict=True)]
+    versions, labels = defaultdict(set), []
+    for run, label in zip(runs, plain, strict=True):
+        versions[label].add(run.version)
+    for run, label, hashes in zip(runs, plain, differences(runs, plain, attrgetter("arguments")), strict=True):
+        if run.version and len(versions[label]) > 1:
+            label = label.replace(run.name, f"{run.name}@{'+'.join(x[:8] for x in run.version.split('+'))}", 1)
+        labels.append(run.group or " ".join([label, *hashes]))
     return labels
 
 
@@ -120,8 +143,8 @@ def make_group(env_id: str, label: str, runs: list[Run], measure: str, notes: li
 def note_pooling(group: Group, notes: list[str]) -> None:
     first, where = group.runs[0], f"{group.env_id}, {group.label}: {len(group.runs)} runs are pooled as seeds"
     if first.group:
-        differences = ", ".join(key for key in varying(group.runs) if key != "folder")
-        notes.append(f"{where}, as --group says{f', though they differ in {differences}' if differences else ''}.")
+        unlike = ", ".join(key for key in varying(group.runs) if key != "folder")
+        notes.append(f"{where}, as --group says{f', though they differ in {unlike}' if unlike else ''}.")
     elif "folder" in first.config and first.source != "plainpg":
         paths = ", ".join(str(run.path) for run in group.runs)
         notes.append(f"{where}, by their folders' names alone. If they differ, give each --group PATH LABEL: {paths}")

@@ -20,7 +20,7 @@ from .spellings import LITERAL, respell
 
 # By name, for whichever scripts have the field.
 RANGES = {
-    "gamma gae_lambda adv_floor": (0, 1),
+    "gamma gae_lambda min_adv_std": (0, 1),
     "learning_rate critic_learning_rate std_rate vf_coef": (0, 1e6),
     "ent_coef": (-1e6, 1e6),
     "init_log_std": (-20, 20),

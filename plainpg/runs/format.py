@@ -14,13 +14,13 @@ FORMAT_VERSION = 4
 BOOKKEEPING = """seed run_dir run_id versions cuda device compile async_envs num_workers torch_deterministic save_model
     checkpoint_every log_every eval_every eval_episodes capture_video track wandb_project_name wandb_entity wandb_group
     log_info eval_envs resume init_from evaluate render undescribed added_args typed label setting_id git_commit
-    git_is_clean""".split()
+    git_is_clean agent_module""".split()
 # Saved weights mean nothing without these.
 MODEL_ARGS = """actor_layers critic_layers shared_layers activation critic_norm norm_activation obs_encoding norm_obs
     action_limit""".split()
 # With those two, these are all that the four scripts have. A copy or a subclass added any other.
 OTHER_ARGS = """total_timesteps learning_rate critic_learning_rate optimizer anneal_lr num_envs num_steps gamma
-    gae_lambda num_minibatches update_epochs recompute_advantages clip_coef clip_vloss target_kl norm_adv adv_floor
+    gae_lambda num_minibatches update_epochs recompute_advantages clip_coef clip_vloss target_kl norm_adv min_adv_std
     ent_coef vf_coef max_grad_norm baseline init_log_std norm_reward env_id env_kwargs env_wrappers max_episode_steps
     native_envs std_rate action_masks exp_name eval_deterministic""".split()
 

@@ -48,6 +48,7 @@ class Identity(Extra):
         if replaced := replaced_parts(sys.modules[type(run).__init__.__module__]):
             described["replaced"] = f"{'+'.join(replaced)}@{digest(Describer(args)(replaced))[:8]}"
         self.config: dict = secrets.hide(run.config) | {"added_args": added_fields(args)}
+        self.config["agent_module"] = type(run.agent).__module__
         if run.saved:
             self.note_changes(run.saved["config"], described, warn)
         else:

@@ -24,7 +24,7 @@ from .packing import OTHER
 
 FUNCTIONS = ("env_fn", "model_fn", "agent_fn", "eval_env_fn")
 UNSAID_ARGS = {"norm_activation": "relu", "action_masks": False}  # what a run of format 1 or 2 did that does not say
-UNSAID_IN_3: dict[str, dict] = {"ppo_continuous": {"optimizer": "adam"}}
+UNSAID_IN_3: dict[str, dict] = {"ppo_continuous": {"optimizer": "adam"}, "ppo_discrete": {"min_adv_std": 0.0}}
 # How the hash of each released script begins, from format 3 on. Its successor computes what it did.
 RELEASED = {"pg_reinforce.py": ["1229942f0349"], "pg_a2c.py": ["2827ad71caa0"]}
 RELEASED |= {"ppo_discrete.py": ["41b64a4bb532"], "ppo_continuous.py": ["447355b2b565"]}

@@ -1,6 +1,7 @@
 """Weights & Biases: code, video and sweeps. Once a run has begun, a failure of W&B costs it nothing."""
 
 import inspect
+import json
 import os
 import signal
 from collections.abc import Callable, Iterator
@@ -104,6 +105,8 @@ class Tracking(Extra):
         with suppress(Exception):  # the signal that stopped this run may have stopped W&B's process too
             if isinstance(error, SystemExit) and error.code == 128 + signal.SIGTERM:
                 self.wandb.mark_preempting()
+            if error is None:  # so that benchmark.compare reads the same there as here
+                self.wandb.summary["plainpg"] = json.dumps(self.run.progress.summary)
             if self.is_ours:
                 self.wandb.finish(exit_code=int(error is not None and not isinstance(error, Stop)))
 

@@ -362,3 +362,51 @@ def test_lone_runs_whose_code_is_unknown_are_kept_apart(config, settings):
     notes = []
     assert len(group_runs(find.find_runs([Path("runs")], notes), notes)) == settings
     assert any("ran alone" in note and "--group" in note for note in notes) == (settings == 2)
+
+
+def test_a_label_has_a_hash_only_where_nothing_else_tells_two_apart():
+    write_run(1, agent_fn="Agent@1111", gamma=0.1, source_hash="b" * 64)
+    write_run(2, agent_fn="Agent@2222", gamma=0.2, source_hash="b" * 64, package_hash="c")
+    write_run(3, agent_fn="Agent@3333", gamma=0.2, source_hash="b" * 64, package_hash="c")
+    for path in Path().glob("runs/*/*/config.json"):
+        path.write_text(json.dumps(read_json(path) | {"package_hash": "c"}))
+    labels = ["ppo gamma=0.1", "ppo gamma=0.2 agent_fn=Agent@2222", "ppo gamma=0.2 agent_fn=Agent@3333"]
+    assert [row["label"] for row in table()] == labels
+    assert compare.swept_arguments(group_runs(find.find_runs([Path("runs")], []), [])) == ["gamma"]
+
+
+def test_a_new_label_keeps_its_place():
+    write_run(1, gamma=0.1), write_run(2, gamma=0.2)
+    assert [row["label"] for row in table("results", "--label", "ppo gamma=0.1", "zebra")] == ["zebra", "ppo gamma=0.2"]
+
+
+def test_two_meanings_of_one_named_env_are_two_settings():
+    for g in (15, 30):
+        path = write_run(1, eval_envs={"heavy": {"g": g}})
+        (path / "metrics.jsonl").write_text(json.dumps({"global_step": 1000, "eval/heavy/return": -g}))
+    assert len(table()) == 1 and [row["mean"] for row in table("results", "--metric", "eval/heavy/return")] == [
+        "-15.0",
+        "-30.0",
+    ]
+
+
+def test_a_damaged_list_of_what_was_written_is_named(capsys):
+    write_run(1), table()
+    Path("out/.compare.json").write_text("")
+    assert compare.main(["runs", "--out", "out"]) == 2 and ".compare.json" in capsys.readouterr().err
+
+
+def test_the_default_curve_does_not_lag():
+    rows = "".join(f"{t},{t / 100},200\n" for t in range(200, 50_001, 200))
+    (write_run(1) / "episodes.csv").write_text(f"global_step,return,length\n{rows}")
+    steps, _, values = find.find_runs([Path("runs")], [])[0].curve(runs.TRAINING).T
+    assert values == approx(steps / 100, abs=7)  # the mean of the last 100 episodes would be 99 short
+
+
+def test_runs_as_a_data_frame():
+    write_run(1, gamma=0.1), write_run(2, gamma=0.2)
+    frame = compare.read_runs("runs")
+    assert frame[["setting", "gamma", "score"]].values.tolist() == [
+        ["ppo gamma=0.1", 0.1, 1],
+        ["ppo gamma=0.2", 0.2, 2],
+    ]

@@ -184,3 +184,45 @@ def test_a_seed_that_stopped_early_is_unfinished_whoever_logged_it(capsys):
     assert means("table.csv") == {"x": (2, 500)} and "unfinished" in capsys.readouterr().out
     write_monitor("logs/seed1/monitor.csv", [500] * 200), write_monitor("logs/seed2/monitor.csv", [20] * 3)
     assert means("logs") == {"SB3 logs": (1, 500)}
+
+
+def test_cleanrls_older_name_for_the_env_does_not_hide_its_arguments():
+    for seed, rate, score in ((1, 0.1, 400), (2, 0.2, 20)):
+        with SummaryWriter(f"logs/A-v0__ppo__{seed}__0") as board:
+            table = f"|param|value|\n|-|-|\n|exp_name|ppo|\n|gym_id|A-v0|\n|seed|{seed}|\n|rate|{rate}|"
+            board.add_text("hyperparameters", table)
+            board.add_scalar("charts/episodic_return", score, 10)
+    assert means("logs") == {"CleanRL ppo rate=0.1": (1, 400), "CleanRL ppo rate=0.2": (1, 20)}
+
+
+def test_monitor_files_of_different_days_are_different_runs():
+    write_monitor("logs/0.monitor.csv", [26] * 50), write_monitor("logs/1.monitor.csv", [90] * 50)
+    Path("logs/1.monitor.csv").write_text(Path("logs/1.monitor.csv").read_text().replace("100,", "90000,"))
+    assert sorted(means("logs").values()) == [(1, 26), (1, 90)]
+
+
+def test_envs_that_share_a_monitor_file_share_its_time():
+    rows = "".join(f"1,10,{t - lag}\n" for t in range(2, 105) for lag in (0, 0.5, 0.2, 1.5))
+    Path("logs").mkdir()
+    Path("logs/monitor.csv").write_text('#{"t_start": 100, "env_id": "A-v0"}\nr,l,t\n' + rows)
+    assert float(results("logs")["SB3 logs"]["seconds"]) == 104
+
+
+def test_frames_are_named_as_frames_or_become_the_boards_steps():
+    write_monitor("logs/monitor.csv", [1] * 400)
+    Path("logs/monitor.csv").write_text(Path("logs/monitor.csv").read_text().replace("A-v0", "PongNoFrameskip-v4"))
+    assert list(results("logs")) == ["SB3 logs (frames)"]
+    with SummaryWriter("logs") as board:
+        for step in range(50, 1001, 50):
+            board.add_scalar("rollout/ep_rew_mean", 1, step)
+    assert float(results("logs")["SB3 logs"]["steps"]) == 1000
+
+
+def test_the_env_that_is_given_is_not_guessed_from_a_folders_name():
+    for name in ("ppo", "a2c"):
+        write_monitor(path := Path(f"logs/{name}-LunarLander-v2_seed1/monitor.csv"), [1])
+        path.write_text(path.read_text().replace('"A-v0"', "null"))
+    found = results("logs", "--env-id", "LunarLander-v2")
+    assert {label: row["env_id"] for label, row in found.items()} == dict.fromkeys(
+        ["SB3 a2c", "SB3 ppo"], "LunarLander-v2"
+    )

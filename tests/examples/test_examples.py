@@ -4,12 +4,26 @@ import shutil
 from pathlib import Path
 
 import pytest
-from example_helpers import train
+import torch
+from example_helpers import script_of, train
 from helpers import ROOT, episodes, metrics, python, stop_at, weights
 
-from examples import ppo_lagrangian, ppo_mixed_actions, ppo_privileged, ppo_recurrent, ppo_rnd, ppo_warm_start
+from examples import (
+    export,
+    grpo,
+    ppo_bounded,
+    ppo_lagrangian,
+    ppo_mixed_actions,
+    ppo_privileged,
+    ppo_recurrent,
+    ppo_rnd,
+    ppo_transformer,
+    ppo_warm_start,
+    trpo,
+)
 
 EXAMPLES = [ppo_recurrent, ppo_rnd, ppo_lagrangian, ppo_mixed_actions, ppo_privileged, ppo_warm_start]
+EXAMPLES += [ppo_bounded, ppo_transformer, trpo, grpo]
 
 
 @pytest.mark.slow
@@ -17,13 +31,24 @@ EXAMPLES = [ppo_recurrent, ppo_rnd, ppo_lagrangian, ppo_mixed_actions, ppo_privi
 def test_an_example_resumes_exactly_and_evaluates(example, capsys):
     train(example, run_dir="unbroken", log_every=1)
     with pytest.raises(SystemExit):
-        train(example, on_iteration=stop_at(64), eval_every=1, log_every=1)
+        train(example, on_iteration=stop_at(30), eval_every=1, log_every=1)
     for option in ("--resume", "--evaluate"):
-        example.ppo.main([option, "run"], example.Args, agent_fn=example.Agent)
+        script_of(example).main([option, "run"], example.Args, agent_fn=example.Agent)
     assert weights("run") == weights("unbroken") and episodes("run") == episodes("unbroken")
     clock = {"charts/SPS": 0, "charts/train_seconds": 0}
     assert metrics("run")[-1] | clock == metrics("unbroken")[-1] | clock
-    assert len({line for line in capsys.readouterr().out.splitlines() if line.startswith("step 96: eval")}) == 1
+    assert len({line for line in capsys.readouterr().out.splitlines() if line.startswith(f"step {metrics()[-1]['global_step']}: eval")}) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", [ppo_bounded, ppo_transformer, trpo, grpo])
+def test_an_example_is_exported(example):
+    agent = train(example)
+    export.main(["run", "policy.pt2"])  # which holds it to `predict`
+    obs = torch.randn(3, *agent.observation_space.shape)
+    memory = {"memory": torch.zeros(3, agent.model.memory_width)} if example is ppo_transformer else {}
+    found = torch.export.load("policy.pt2").module()(obs, **memory)
+    torch.testing.assert_close(found[0] if memory else found, agent.predict_batch(obs, first=True))
 
 
 @pytest.mark.slow

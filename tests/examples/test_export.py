@@ -8,7 +8,7 @@ import pytest
 import torch
 from example_helpers import train
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
-from helpers import python, small
+from helpers import edited, flags, python, small
 from pytest import approx
 from toy_envs import Cue
 
@@ -99,3 +99,29 @@ def test_what_cannot_be_exported_is_refused():
     with pytest.raises(ValueError, match="own `policy`"):
         export.export(agent, "out.pt2")
     assert not Path("out.pt2").exists()
+
+
+SUBCLASS = """
+import torch, my_ppo as ppo
+
+class Wide(ppo.Agent):
+    def __init__(self, *given):
+        super().__init__(*given)
+        self.model.actor.append(torch.nn.Softsign())
+
+if __name__ == "__main__":
+    ppo.main(agent_fn=Wide)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", ["my_ppo.py", "mine.py"])
+def test_the_run_of_a_copy_or_a_subclass_is_exported_by_its_own_program(program):
+    Path("my_ppo.py").write_text(edited(ppo_continuous, '"tanh": nn.Tanh', '"tanh": nn.Softsign'))
+    Path("mine.py").write_text(SUBCLASS)
+    python(program, *flags(ppo_continuous))
+    python("-m", "examples.export", "run", "here.pt2")
+    Path(program).write_text("raise SystemExit('edited since')")
+    assert f"run/source/{program}, with --program" in python("-m", "examples.export", "run", "x.pt2", check=False).stderr
+    python("-m", "examples.export", "run", "kept.pt2", "--program", f"run/source/{program}")
+    assert torch.equal(*(torch.export.load(f"{x}.pt2").module()(torch.ones(2, 3)) for x in ("here", "kept")))

@@ -9,28 +9,9 @@ import torch
 from example_helpers import train
 from gymnasium.spaces import Box, Discrete
 from helpers import read_json, scores
-from toy_envs import Count
+from toy_envs import Count, Recall
 
 from examples import ppo_recurrent
-
-
-class Recall(gym.Env):
-    """Shows a cue, hides it for two steps, then pays for naming it. Without memory the mean return is 0 or less."""
-
-    observation_space = Box(-1, 1, (1,))
-
-    def __init__(self, action_space):
-        self.action_space = action_space
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.t, self.cue = 0, self.np_random.choice([-1, 1])
-        return np.float32([self.cue]), {}
-
-    def step(self, action):
-        self.t += 1
-        reward = float(np.sign(np.sum(action)) * self.cue) if self.t == 3 else 0.0
-        return np.zeros(1, np.float32), reward, self.t == 3, False, {}
 
 
 @pytest.mark.parametrize("actions", [Discrete(3, start=-1), Box(-1, 1, (1,))])

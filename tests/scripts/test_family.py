@@ -28,7 +28,7 @@ MONTE_CARLO = [[R], [A, D, C]]  # whole episodes and no bootstrapping, against r
 ACTION_SPACES = [[R, A], [D], [C]]  # each takes its own kinds of action
 DIFFERENCES = {
     "ALGORITHM": ALGORITHM,
-    **dict.fromkeys(["compute_loss", "Agent.update"], [[R], [A], [D, C]]),
+    **dict.fromkeys(["compute_loss", "Agent.update", "Agent.take_steps"], [[R], [A], [D, C]]),
     **dict.fromkeys(["Args.total_steps", "Args.batch_size", "collect", "Envs", "Envs.step"], MONTE_CARLO),
     **dict.fromkeys(["Agent.__init__", "Agent.observe", "Agent.rewards", "Agent.estimate", "Agent.value"], MONTE_CARLO),
     "Args.__post_init__": [[R], [A], [D, C]],  # REINFORCE has no rollout, and A2C's shrinks to fit a small budget

@@ -1,12 +1,15 @@
 """Weights & Biases, offline."""
 
 import os
+import signal
 import sys
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import pytest
+import yaml
 from helpers import (
+    ROOT,
     checkpoint,
     flags,
     metrics,
@@ -15,6 +18,7 @@ from helpers import (
     settings,
     stop_at,
     wandb_records,
+    without_package,
 )
 
 import ppo_discrete
@@ -62,7 +66,7 @@ def test_wandb_gets_the_whole_run(script):
     records = wandb_records(folder)
     assert read_json("run/config.json").items() <= records["run"][0]["config"]["update"].items()
     assert {"glob_name": "*", "step_metric": "global_step"}.items() <= records["metric"][0].items()
-    own, package = ([file["path"] for file in x["manifest"]["contents"]] for x in records["artifact"])
+    package, own = ([file["path"] for file in x["manifest"]["contents"]] for x in records["artifact"])
     assert own == [f"{script.__name__}.py"] and "runs/extras.py" in package
     history = [record["item"] for record in records["history"]]
     rows = [{name: x for name, x in row.items() if name[0] != "_"} for row in history if "charts/SPS" in row]
@@ -138,3 +142,38 @@ def test_the_users_own_run_gets_our_config_and_stays_open_and_ours_has_a_time_li
 def test_nothing_of_a_disabled_run_is_kept():
     python("-m", "ppo_discrete", *flags(ppo_discrete, track=True), env={"WANDB_MODE": "disabled"})
     assert checkpoint()["extras"]["tracking"]["place"] == {} and "dummy" not in str(checkpoint()["config"])
+
+
+def test_ctrl_c_is_not_finished(script, wandb):
+    with pytest.raises(SystemExit):
+        script.main(flags(script, track=True), on_iteration=lambda *_: signal.raise_signal(signal.SIGINT))
+    assert wandb.init.return_value.finish.call_args.kwargs == {"exit_code": 1}
+
+
+def test_a_sweeps_run_that_is_started_again_resumes(script, wandb, monkeypatch):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "s")
+    monkeypatch.setenv("WANDB_RUN_ID", "r")
+    argv, steps = [x for x in flags(script, track=True) if "run_dir" not in x], []
+    with pytest.raises(SystemExit):
+        script.main(argv, on_iteration=stop_at(64))
+    script.main(argv, on_iteration=lambda agent, _: steps.append(agent.global_step))
+    assert steps == [96, 128]
+    wandb.init.return_value.resumed = True  # as on a machine that lacks the folder
+    with pytest.raises(SystemExit, match="has begun before"):
+        script.main([*argv, "--run-dir", "elsewhere"])
+
+
+def test_a_lone_copy_runs_under_the_sweep_that_we_ship_and_names_the_axis(script, wandb):
+    search = yaml.safe_load((ROOT / "benchmark/wandb_sweep.yaml").read_text())["parameters"]
+    argv = [f"--{name}={x.get('value', x.get('max'))}" for name, x in search.items()]
+    wandb.init.return_value = MagicMock()
+    without_package(script).main(["--track", *argv, "--total-timesteps=2048", "--eval-episodes=0"])
+    wandb.init.return_value.define_metric.assert_called_with("*", step_metric="global_step")
+
+
+@pytest.mark.slow
+def test_a_run_is_named_after_the_program_and_what_it_changes():
+    Path("my_trpo.py").write_text("import ppo_discrete as ppo\nclass Agent(ppo.Agent): pass\nppo.main(agent_fn=Agent)")
+    python("my_trpo.py", *"--total-timesteps 2048 --eval-episodes 0 --track".split())
+    ((run,),), (folder,) = [x["run"] for x in offline_runs()], Path("runs").iterdir()
+    assert run["display_name"] == "CartPole-v1 my_trpo total_timesteps=2048 seed=1" and "__my_trpo__" in folder.name
