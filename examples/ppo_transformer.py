@@ -51,7 +51,9 @@ class Layer(nn.Module):
         self.query = nn.Linear(width, width)
         self.key_and_value = nn.Linear(width, 2 * width)
         self.mix = nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
 
     def forward(self, tokens: Tensor, visible: Tensor) -> Tensor:
         """From W tokens, (B, W, width), the last Q anew. `visible` is (B, Q, W): which each of those may see."""

@@ -33,7 +33,9 @@ class Args(a2c.Args):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        a2c.require(min(self.max_kl, self.cg_steps, self.backtracks) > 0, "--max-kl, --cg-steps, --backtracks must be > 0.")
+        a2c.require(
+            min(self.max_kl, self.cg_steps, self.backtracks) > 0, "--max-kl, --cg-steps, --backtracks must be > 0."
+        )
         a2c.require(self.damping >= 0, "--damping must be at least 0.")
 
 
@@ -112,7 +114,9 @@ class Agent(a2c.Agent):
         fisher = fisher_product(kl, weights)
         direction = conjugate_gradients(lambda x: fisher(x) + args.damping * x, gradient, args.cg_steps)
         curvature = direction @ (fisher(direction) + args.damping * direction)
-        full_step = direction * (2 * args.max_kl / curvature.clamp(min=1e-20)).sqrt()  # to the limit, if it is quadratic
+        full_step = (
+            direction * (2 * args.max_kl / curvature.clamp(min=1e-20)).sqrt()
+        )  # to the limit, if it is quadratic
 
         metrics = {"losses/entropy": old.entropy().mean().item()}
         with torch.no_grad():

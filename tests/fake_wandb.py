@@ -16,7 +16,7 @@ class Server(ThreadingHTTPServer):
         node |= {"displayName": f"run-{len(self.runs)}", "group": group, "tags": list(tags), "sweepName": None}
         node |= {"config": json.dumps({key: {"value": x} for key, x in config.items()}), "systemMetrics": "{}"}
         node |= {"summaryMetrics": json.dumps(summary or {}), "historyLineCount": len(rows), "projectId": "1"}
-        node |= {"createdAt": "2027-01-01T00:00:00", "heartbeatAt": "2027-01-01T00:00:00", "user": None}
+        node |= {"createdAt": "2027-01-01T00:00:00", "heartbeatAt": "2027-01-01T00:00:00", "user": {"username": "me"}}
         self.runs.append((node | {"historyKeys": {"lastStep": len(rows) - 1, "keys": {}}}, config, rows))
 
     def answer(self, name, given):

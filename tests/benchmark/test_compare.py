@@ -168,7 +168,7 @@ def test_one_real_run_gives_a_plot_and_its_archive_gives_the_same_table():
 def test_a_short_run_is_drawn_from_its_episodes_with_the_stated_smoothing(capsys):
     path = write_run(1)
     (path / "episodes.csv").write_text("global_step,return,length\n" + "".join(f"{t},{t},1\n" for t in range(1, 61)))
-    (run,) = find.find_runs([path], [], window=4)
+    (run,) = find.find_runs([path], [], runs.Reading(window=4))
     assert run.curve(runs.TRAINING)[:, 2].tolist() == [1, 1.5, 2, *(t - 1.5 for t in range(4, 61))]
     table("results", "--smoothing", "4")
     assert "mean of the last 4 episodes" in capsys.readouterr().out
@@ -245,8 +245,8 @@ def test_episodes_are_read_by_their_header_and_the_table_and_the_curve_share_a_w
     (path / "episodes.csv").write_text(
         "return,length,global_step\n" + "".join(f"{t},3,{10 * t}\n" for t in range(1, 121))
     )
-    (row,) = table("results", *(["--smoothing", "4"] if window == 4 else []))
-    (run,) = find.find_runs([path], [], *([4] if window == 4 else []))
+    (row,) = table("results", "--smoothing", str(window))
+    (run,) = find.find_runs([path], [], runs.Reading(window))
     assert run.curve(runs.TRAINING)[-1, ::2].tolist() == [1200, final] and float(row["train_return"]) == final
 
 

@@ -37,7 +37,16 @@ def test_an_example_resumes_exactly_and_evaluates(example, capsys):
     assert weights("run") == weights("unbroken") and episodes("run") == episodes("unbroken")
     clock = {"charts/SPS": 0, "charts/train_seconds": 0}
     assert metrics("run")[-1] | clock == metrics("unbroken")[-1] | clock
-    assert len({line for line in capsys.readouterr().out.splitlines() if line.startswith(f"step {metrics()[-1]['global_step']}: eval")}) == 1
+    assert (
+        len(
+            {
+                line
+                for line in capsys.readouterr().out.splitlines()
+                if line.startswith(f"step {metrics()[-1]['global_step']}: eval")
+            }
+        )
+        == 1
+    )
 
 
 @pytest.mark.slow

@@ -122,6 +122,8 @@ def test_the_run_of_a_copy_or_a_subclass_is_exported_by_its_own_program(program)
     python(program, *flags(ppo_continuous))
     python("-m", "examples.export", "run", "here.pt2")
     Path(program).write_text("raise SystemExit('edited since')")
-    assert f"run/source/{program}, with --program" in python("-m", "examples.export", "run", "x.pt2", check=False).stderr
+    assert (
+        f"run/source/{program}, with --program" in python("-m", "examples.export", "run", "x.pt2", check=False).stderr
+    )
     python("-m", "examples.export", "run", "kept.pt2", "--program", f"run/source/{program}")
     assert torch.equal(*(torch.export.load(f"{x}.pt2").module()(torch.ones(2, 3)) for x in ("here", "kept")))

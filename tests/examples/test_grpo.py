@@ -26,7 +26,9 @@ def test_each_group_begins_from_one_start_of_its_own_and_no_critic_learns(vector
     starts = torch.cat([steps.obs[0] for steps in seen])
     assert len(seen) > 1 and starts[::2].equal(starts[1::2]) and len(starts.unique(dim=0)) == len(starts) / 2
     lengths = seen[0].live.sum(0).float()
-    assert seen[0].advantage[0, 0] == (lengths[0] - lengths[1]).sign() and seen[0].weight[seen[0].live].sum() == approx(1)
+    assert seen[0].advantage[0, 0] == (lengths[0] - lengths[1]).sign() and seen[0].weight[seen[0].live].sum() == approx(
+        1
+    )
     assert sum(length for *_, length in episodes()) == episodes()[-1][0] == agent.global_step
     assert all(p.grad is None for p in agent.model.critic.parameters())
 

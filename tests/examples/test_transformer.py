@@ -20,6 +20,7 @@ def played(obs, ends, depth):
             acted.append(policy := super().policy(step, training))
             return policy
 
+    torch.manual_seed(0)
     agent = Agent(Box(-9, 9, (2,)), Box(-1, 1, (1,)), example.Args(window=4, depth=depth, norm_reward=False))
     torch.nn.init.normal_(agent.model.actor[-1].weight)
     for t, x in enumerate(obs):

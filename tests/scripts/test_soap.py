@@ -27,7 +27,10 @@ def test_in_a_fixed_basis_it_is_adam(shape):
 def test_in_a_rotated_basis_it_is_adam_on_the_rotated_weights():
     left, right = (torch.linalg.qr(torch.randn(n, n)).Q for n in (4, 3))
     ours, theirs = (torch.zeros(4, 3, requires_grad=True) for _ in range(2))
-    soap, adam = ppo.Soap([{"params": [ours], "lr": 0.1}], refresh_every=999), torch.optim.Adam([theirs], 0.1, (0.9, 0.99))
+    soap, adam = (
+        ppo.Soap([{"params": [ours], "lr": 0.1}], refresh_every=999),
+        torch.optim.Adam([theirs], 0.1, (0.9, 0.99)),
+    )
     ours.grad = theirs.grad = torch.zeros(4, 3)
     for count in range(40):
         if count == 16:  # past its first refreshes
@@ -42,14 +45,14 @@ def test_in_a_rotated_basis_it_is_adam_on_the_rotated_weights():
 def test_it_solves_a_badly_conditioned_quadratic_that_adam_does_not():
     torch.manual_seed(0)
     stretch = torch.linalg.qr(torch.randn(8, 8)).Q * torch.logspace(0, -2, 8)  # a condition number of 10,000
-    goal, errors = torch.randn(6, 8), []
+    goal, errors = torch.randn(16, 8), []
     for kind in (ppo.Soap, torch.optim.Adam):
-        x = torch.zeros(6, 8, requires_grad=True)
+        x = torch.zeros(16, 8, requires_grad=True)
         optimiser = kind([{"params": [x], "lr": 0.03}])
         for step in range(400):
             optimiser.param_groups[0]["lr"] = 0.03 * (1 - step / 400)
             optimiser.zero_grad()
-            ((x - goal) @ stretch).square().sum().backward()
+            ((x - goal) @ stretch @ torch.randn(8, 4)).square().mean().backward()  # as a layer sees its inputs
             optimiser.step()
         errors.append((x - goal).square().mean().item())
     assert errors[0] < errors[1] / 10
@@ -70,7 +73,9 @@ def test_a_cnns_long_side_is_left_unrotated_and_it_resumes_exactly():
 
 def chances_on_a_bandit(seed, **changes):
     """After each update, the least chance of the right action over three cues."""
-    agent = ppo_discrete.Agent(Box(0, 1, (3,)), Discrete(3), ppo_discrete.Args(seed=seed, learning_rate=2e-3, **changes))
+    agent = ppo_discrete.Agent(
+        Box(0, 1, (3,)), Discrete(3), ppo_discrete.Args(seed=seed, learning_rate=2e-3, **changes)
+    )
     rng, cues, chances = np.random.default_rng(seed), np.eye(3, dtype=np.float32), []
     for _ in range(100):
         for shown in rng.integers(3, size=(6, 32)):
