@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train check test lint
+DEVICE ?= cuda
+
+.PHONY: train check test lint gpu
 
 train: .venv/requirements-train.installed
 	$(BIN)/python ppo_discrete.py --env-id CartPole-v1 --total-timesteps 1e5
@@ -16,6 +18,10 @@ lint: .venv/requirements.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# In the machine's own Python, which has its build of torch, the rest of what training needs, and pytest.
+gpu:
+	$(PYTHON) -m benchmark.speed.gpu --device $(DEVICE)
 
 .venv/%.installed: %.txt requirements-train.txt pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,4 @@
-"""Runs Stable-Baselines3 on our flags, given as --name=value, and keeps its defaults for the rest.
+"""Runs Stable-Baselines3, or SBX, on our flags, given as --name=value, and keeps its defaults for the rest.
 
 It evaluates as our scripts do, on the same seed, and writes a run directory like theirs.
 """
@@ -51,6 +51,14 @@ def make_sb3(settings: dict) -> "BaseAlgorithm":
         envs = VecNormalize(envs, norm_obs=isinstance(envs.observation_space, gym.spaces.Box))  # it takes no other
     if settings["algorithm"] == "pg_a2c":  # given our rate, it gets our optimiser too
         return sb3.A2C(policy, envs, use_rms_prop="learning_rate" not in settings, **options)
+    if settings["algorithm"] == "trpo":
+        from sb3_contrib import TRPO
+
+        return TRPO(policy, envs, **options)
+    if settings.get("library") == "sbx":
+        import sbx
+
+        return sbx.PPO(policy, envs, **options)
     if "memory_size" in settings:
         from sb3_contrib import RecurrentPPO
 
@@ -91,14 +99,18 @@ def stable_baselines(settings: dict) -> dict:
     model = make_tuned(settings) if settings.get("zoo") else make_sb3(settings)
     episodes: list[tuple] = []
 
+    warm_up = 2 * model.n_envs * model.n_steps if settings.get("library") == "sbx" else 0  # type: ignore[attr-defined]
+    start = [0, time.perf_counter()]
+
     def note(names: dict, _: dict) -> bool:
+        if warm_up and model.num_timesteps == warm_up + model.n_envs:  # JAX compiles in its first two updates
+            start[:] = model.num_timesteps, time.perf_counter()
         ended = [info["episode"] for info in names["infos"] if "episode" in info]
         episodes.extend((model.num_timesteps, episode["r"], episode["l"]) for episode in ended)
         return True
 
-    start = time.perf_counter()
-    model.learn(settings["total_timesteps"], note)
-    summary = {"global_step": model.num_timesteps, "train_seconds": time.perf_counter() - start}
+    model.learn(settings["total_timesteps"] + warm_up, note)
+    summary = {"global_step": model.num_timesteps - start[0], "train_seconds": time.perf_counter() - start[1]}
     path = Path(settings["run_dir"], "episodes.csv")
     np.savetxt(path, episodes, "%.10g", ",", header="global_step,return,length", comments="")
     if settings["eval_episodes"]:

@@ -13,10 +13,9 @@ from torch import Tensor
 from ..errors import UserError, require
 from ..protocols import Episode, Rows
 from .batches import as_tensor, read_numbers
+from .pool import TRUE_SCORE, Pool
 from .recorder import SUMS
 from .wrappers import find_layer, layers
-
-TRUE_SCORE = "true_score"  # in the last info of a whole episode
 
 
 class Reporter(gym.Wrapper):
@@ -52,6 +51,8 @@ def find_reports(env: VectorEnv, prepare: Callable[[gym.Env], gym.Env]) -> tuple
     inner = env.unwrapped
     for layer in [x for x in layers(env) if isinstance(x, gym.wrappers.vector.NormalizeReward)][-1:]:
         layer.env = layer.env if isinstance(layer.env, Tap) else Tap(layer.env)
+    if isinstance(inner, Pool):
+        return TRUE_SCORE, True
     if isinstance(inner, SyncVectorEnv) and re.search("<(RecordEpi|Monitor|NormalizeRew)", str(inner.envs[0])):
         inner.envs = [x if isinstance(x, Reporter) else Reporter(prepare(x)) for x in inner.envs]
         return TRUE_SCORE, True

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..errors import UserError, require
 from ..protocols import AnyEnv, Metrics
+from .pool import Pool, is_pool
 from .spaces import map_arrays
 from .wrappers import layers, time_limit
 
@@ -31,6 +32,9 @@ class Foreign(Protocol):
 def as_known_kind(env: object) -> AnyEnv:
     """A Gymnasium env or vector env as it is, and a simulator as a vector env."""
     inner = getattr(env, "unwrapped", env)
+    if is_pool(inner):
+        require(env is inner, "Give EnvPool's env without wrappers, because it is made again for each seed.")
+        return Pool(cast(VectorEnv, env))
     if isinstance(env, VectorEnv):
         return env
     is_vec_env = all(hasattr(env, name) for name in ("num_envs", "num_actions", "get_observations"))

@@ -9,15 +9,15 @@ from helpers import parse
 
 from benchmark.results import suite
 from benchmark.speed import command as speed
-from benchmark.speed import peers
+from benchmark.speed import peers, runner, works
 
 
-@pytest.mark.parametrize("name", ["ppo-cartpole", "ppo-cheetah", "a2c-cartpole", "ppo-pixels"])
+@pytest.mark.parametrize("name", ["ppo-cartpole", "ppo-cheetah", "wide-cheetah", "a2c-cartpole", "ppo-pixels"])
 def test_both_sides_get_the_same_work(name):
     pytest.importorskip("stable_baselines3")
     work = speed.WORKS[name]
     script, settings = importlib.import_module(work.script), work.settings | {"seed": 1, "device": "cpu"}
-    args = parse(script, speed.command("ours", work.script, settings)[2:])
+    args = parse(script, works.command("ours", work.script, settings)[2:])
     env = script.make_env(args)
     ours, theirs = (
         script.Agent(env.observation_space, env.action_space, args),
@@ -27,7 +27,10 @@ def test_both_sides_get_the_same_work(name):
     assert sorted(p.numel() for p in ours.model.parameters()) == sorted(p.numel() for p in theirs.policy.parameters())
     assert isinstance(theirs.policy.optimizer, torch.optim.Adam)
     assert (theirs.get_vec_normalize_env() is not None) == args.norm_obs == args.norm_reward
-    if name.startswith("ppo"):
+    assert isinstance(ours.optimizer, torch.optim.Adam) and runner.evaluation_seed(7) == script.derive_seed(
+        7, "evaluation"
+    )
+    if work.script.startswith("ppo"):
         assert (theirs.batch_size * args.num_minibatches, theirs.n_epochs) == (args.batch_size, args.update_epochs)
 
 

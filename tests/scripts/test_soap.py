@@ -49,12 +49,12 @@ def test_it_solves_a_badly_conditioned_quadratic_that_adam_does_not():
     for kind in (ppo.Soap, torch.optim.Adam):
         x = torch.zeros(16, 8, requires_grad=True)
         optimiser = kind([{"params": [x], "lr": 0.03}])
-        for step in range(400):
-            optimiser.param_groups[0]["lr"] = 0.03 * (1 - step / 400)
+        for step in range(1000):
+            optimiser.param_groups[0]["lr"] = 0.03 * (1 - step / 1000)
             optimiser.zero_grad()
-            ((x - goal) @ stretch @ torch.randn(8, 4)).square().mean().backward()  # as a layer sees its inputs
+            ((x - goal) @ stretch @ torch.randn(8, 32)).square().mean().backward()  # as a layer sees its inputs
             optimiser.step()
-        errors.append((x - goal).square().mean().item())
+        errors.append(((x - goal) @ stretch).square().mean().item())
     assert errors[0] < errors[1] / 10
 
 
