@@ -67,7 +67,8 @@ class Compiled(NamedTuple):
         is_new = compilation.is_new(batch)
         try:
             return cast(WholeStep, compilation.whole)(self.agent, batch)
-        except Exception:  # the loss is more than one graph, say. If it is at fault, the script's step will show it.
+        except Exception as error:  # if the loss is at fault, the script's own step will now show it
+            say(f"--compile could not make one graph of the step ({type(error).__name__}), so it tries the loss alone.")
             compilation.whole, compilation.sizes, is_new = None, set(), True
         finally:
             compilation.seconds += (time.perf_counter() - began) * is_new

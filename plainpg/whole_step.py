@@ -32,7 +32,7 @@ class Networks(nn.Module):
 
 
 def step(networks: Networks, groups: list[dict], limit: float, batch: Batch) -> Parts:
-    def loss(weights: Parts) -> tuple[Tensor, Parts]:
+    def loss(weights: Parts) -> tuple:
         total, parts = torch.func.functional_call(networks, weights, (batch,))
         return total, {name: torch.as_tensor(x, device=total.device) for name, x in parts.items()}
 

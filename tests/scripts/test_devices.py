@@ -65,7 +65,7 @@ def test_compile_takes_any_optimiser_and_a_cnn():
 @pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-def test_the_compiled_step_is_one_graph_that_matches_the_eager_one(script, device):
+def test_the_compiled_step_is_one_graph_that_matches_the_eager_one(script, device, capsys):
     torch._dynamo.reset()
     counters = torch._dynamo.utils.counters
     counters.clear()
@@ -73,7 +73,7 @@ def test_the_compiled_step_is_one_graph_that_matches_the_eager_one(script, devic
     options |= {"optimizer": "adam"} if script.__name__ == "ppo_continuous" else {}
     compiled = script.train(small(script, compile=True, **options))
     assert counters["stats"]["unique_graphs"] == (2 if script.__name__ == "pg_reinforce" else 1)  # its batches vary
-    assert not counters["graph_break"]
+    assert not counters["graph_break"] and "--compile" not in capsys.readouterr().out
     assert read_json("run/summary.json")["compile_seconds"] > 0
     eager = script.train(small(script, run_dir="eager", **options))
     torch.testing.assert_close(compiled.model.state_dict(), eager.model.state_dict(), atol=1e-4, rtol=1e-3)
