@@ -43,7 +43,7 @@ def imported_names(source: bytes, package: str) -> list[str]:
         elif isinstance(node, ast.ImportFrom):
             parents = package.split(".")[: package.count(".") + 2 - node.level] if node.level else []
             base = ".".join(filter(None, [*parents, node.module]))
-            names += [f"{base}.{alias.name}" for alias in node.names]
+            names += [base, *(f"{base}.{alias.name}" for alias in node.names)]
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             names += re.findall(r"^([\w.]+):[\w./-]+$", node.value)
     return names

@@ -1,11 +1,14 @@
 """The examples in the docs run as they are printed."""
 
+import json
 import re
+import subprocess
 from pathlib import Path
 
 import gymnasium as gym
 import pytest
-from helpers import ROOT, checkpoint, flags, metrics, parse, python, read_json, settings, warnings, weights
+import torch
+from helpers import ROOT, checkpoint, episodes, flags, metrics, parse, python, read_json, settings, warnings, weights
 
 import ppo_continuous
 import ppo_discrete
@@ -16,7 +19,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
-OPTIMISER, EXTRA_LOSS, *PROGRAMS = blocks("modifying.md", "python")
+OPTIMISER, TWO_OPTIMISERS, CRITIC, EXTRA_LOSS, *PROGRAMS = blocks("modifying.md", "python")
 
 
 def run_as_main(program, argv, monkeypatch):
@@ -28,6 +31,39 @@ def test_another_optimiser_and_schedule(monkeypatch):
     run_as_main(OPTIMISER, flags(ppo_discrete, log_every=1, learning_rate=0.004), monkeypatch)
     assert [row["charts/learning_rate"] for row in metrics()] == pytest.approx([4e-3, 3.414e-3, 2e-3, 5.86e-4], 1e-3)
     assert "square_avg" in checkpoint()["agent"]["optimizers"][0]["<state>"]["state"][0]
+
+
+def test_a_second_optimiser(monkeypatch):
+    run_as_main(TWO_OPTIMISERS, flags(ppo_discrete), monkeypatch)
+    muon = checkpoint()["agent"]["optimizers"][1]["<state>"]
+    assert len(muon["state"]) == 2 and muon["param_groups"][0]["lr"] == pytest.approx(0.005 / 4)
+
+
+def test_a_new_critic():
+    names = {"__name__": "mine"}
+    exec(CRITIC, names)
+    agent = ppo_continuous.train(ppo_continuous.Args(**settings(ppo_continuous)), agent_fn=names["Agent"])
+    obs = torch.zeros(1, *agent.observation_space.shape)
+    mean = (agent.model.value(obs) + agent.twin(agent.model.features(obs))).item() / 2
+    assert agent.value(obs[0].numpy()) == pytest.approx(mean * agent.model.return_normaliser.rms().item(), 1e-4)
+    assert agent.twin[0].weight.grad.any()
+
+
+def test_carrying_an_edit_to_a_newer_script():
+    original = (ROOT / "ppo_discrete.py").read_text()
+    edit, news = ("    ratio = log_ratio.exp()", "    ratio = 1 + log_ratio"), ("seed: int = 1", "seed: int = 2")
+    Path("original.py").write_text(original)
+    Path("my_ppo.py").write_text(original.replace(*edit))
+    Path("ppo_discrete.py").write_text(original.replace(*news))
+    subprocess.run(blocks("modifying.md", "sh")[0].splitlines()[1].split(), check=True)
+    assert edit[1] in (merged := Path("my_ppo.py").read_text()) and news[1] in merged
+
+
+def test_the_notebooks_table():
+    ppo_discrete.main(flags(ppo_discrete, run_dir="sweeps/mine/1"))
+    names = {}
+    exec(*blocks("comparing.md", "python"), names)
+    assert names["runs"]["score"].tolist() == [read_json("sweeps/mine/1/summary.json")["eval_return"]]
 
 
 def test_the_extra_loss_on_a_vector_env_whose_envs_all_reset_at_once():
@@ -74,6 +110,37 @@ def test_the_rising_gravity(monkeypatch):
     assert [row["charts/gravity"] for row in metrics()] == [6.25, 7.5, 8.75, 10]
 
 
+@pytest.mark.slow
+def test_the_real_playground():
+    pytest.importorskip("mujoco_playground")
+    Path("my_task.py").write_text(blocks("simulators.md", "python")[0])
+    task = json.dumps({"task": "CartpoleBalance", "impl": "jax", "episode_length": 10})
+    small = ["--num-envs=4", "--num-steps=10", "--total-timesteps=80", "--eval-episodes=4", "--run-dir=run"]
+    python("-m", "examples.ppo_robot", "--env-id", "my_task:make", "--env-kwargs", task, *small)
+    assert 0 < read_json("run/summary.json")["eval_return"] <= 10 and metrics()[-1]["charts/episodic_length"] == 10
+
+
+NO_VISUALS = """
+import sapien, unittest.mock
+sapien.render.RenderMaterial = unittest.mock.MagicMock()
+for name in dir(sapien.ActorBuilder):
+    if name.startswith("add_") and "visual" in name:
+        setattr(sapien.ActorBuilder, name, lambda self, *_, **__: self)
+"""
+
+
+@pytest.mark.slow
+def test_the_real_maniskill():
+    """On a CPU it has one env. Its visuals need a Vulkan driver even where nothing is drawn, so they are stubbed."""
+    pytest.importorskip("mani_skill")
+    program = blocks("simulators.md", "python")[1].replace('"state"', '"state", render_backend="none"')
+    Path("mine.py").write_text(NO_VISUALS + program)
+    small = ["--num-envs=1", "--num-steps=64", "--total-timesteps=192", "--eval-episodes=1", "--run-dir=run"]
+    python("mine.py", "--env-id", "PickCube-v1", *small)
+    assert metrics()[-1]["charts/episodic_length"] == 50 and "charts/success_rate" in metrics()[-1]
+    assert episodes()[0][0] % 50  # the first episode was staggered
+
+
 def test_links_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -100,3 +167,5 @@ def test_the_flags_for_cleanrls_settings(command):
     args = parse({"ppo_discrete.py": ppo_discrete, "ppo_continuous.py": ppo_continuous}[name], argv)
     assert args.clip_vloss and args.batch_size // args.num_minibatches == (128 if "discrete" in name else 64)
     assert (args.gamma, args.gae_lambda, args.critic_layers, args.critic_norm) == (0.99, 0.95, (64, 64), False)
+    assert (getattr(args, "optimizer", "adam"), args.min_adv_std) == ("adam", 0)
+    assert args.update_epochs == (4 if "discrete" in name else 10)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import plainpg
 from plainpg.runs.format import package_sources
-from plainpg.sources import local_sources
+from plainpg.sources import imported_names, local_sources
 
 INSTALLED = Path(plainpg.__file__).parents[1]  # the clone, or site-packages
 
@@ -27,22 +27,14 @@ def find_script(name: str) -> Path:
     return paths[0].resolve()
 
 
-def imported_names(path: Path) -> list[str]:
-    try:
-        nodes = list(ast.walk(ast.parse(path.read_bytes())))
-    except SyntaxError as error:
-        raise ValueError(f"{path}, line {error.lineno}: {error.msg}") from error
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    for node in nodes:
-        if isinstance(node, ast.ImportFrom) and node.module:
-            names += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
-    return names
-
-
 def imported_code(program: Path, importers: tuple[Path, ...] = ()) -> dict[str, bytes]:
     """By file name: the plainpg package, the scripts that it imports, and any module through which it does."""
     found: dict[str, bytes] = {}
-    for name in imported_names(program):
+    try:
+        ast.parse(program.read_bytes())
+    except SyntaxError as error:
+        raise ValueError(f"{program}, line {error.lineno}: {error.msg}") from error
+    for name in filter(None, imported_names(program.read_bytes(), "")):
         if name.partition(".")[0] == "plainpg":
             found |= package_sources()
         path = None if name.startswith("plainpg") else locate(name, [x.parent for x in (*importers, program)])

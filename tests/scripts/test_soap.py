@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
-from helpers import actions_for, small, stop_at, weights
+from helpers import actions_for, read_json, small, stop_at, weights
 from toy_envs import OBSERVATIONS, Cue
 
 import ppo_continuous as ppo
+from examples import ppo_soap
 import ppo_discrete
 
 
@@ -99,3 +100,9 @@ def test_one_rare_reward_is_enough_for_every_epoch():
         agent.observe(reward, np.zeros((2048, 1)), np.ones(2048, bool), np.zeros(2048, bool))
         epochs.append(agent.update()["charts/epochs"])
     assert epochs == [1, 1, 10]
+
+
+def test_the_example_gives_it_to_discrete_actions():
+    args = ppo_soap.Args(env_id="CartPole-v1", total_timesteps=20_000, run_dir="run")
+    assert isinstance(ppo_soap.ppo.train(args, agent_fn=ppo_soap.Agent).optimizer, ppo.Soap)
+    assert read_json("run/summary.json")["eval_return"] > 150

@@ -15,6 +15,9 @@ from ..fitting import undisturbed
 
 ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "truediv", "min", "max", "minimum", "maximum", "mse_loss"}
 UPDATES, MOST_SAMPLES = 8, 1024  # to judge the sign by
+MOST_NUMBERS = (
+    2**21
+)  # of observations, in one pass. All the samples of a CNN at once would be the run's peak of memory.
 
 
 class Broadcasts(TorchFunctionMode):
@@ -79,7 +82,7 @@ class Direction:
         if len(self.gains) >= UPDATES:
             return
         with suppress(AttributeError, RuntimeError, ValueError):  # a user's update may keep other things
-            self.gains.append(self.gain(steps[steps.live.nonzero()[:MOST_SAMPLES].unbind(1)]))
+            self.gains.append(self.gain(steps, steps.live.nonzero()[:MOST_SAMPLES]))
         self.weights = [p.detach().clone() for p in self.agent.model.parameters()]
         self.buffers = {name: x.clone() for name, x in self.statistics().items()}
         is_last = len(self.gains) == UPDATES or self.agent.global_step >= self.agent.args.total_steps
@@ -88,9 +91,10 @@ class Direction:
             symptom = "Updates make the actions with a higher advantage less likely, so the policy is being made worse"
             self.warn("sign", f"{symptom}. Check the sign of the policy loss, which is minimised.")
 
-    def gain(self, batch: Batch) -> float:
+    def gain(self, steps: Batch, rows: Tensor) -> float:
         """Along the update, at its start: a step that is too large may overshoot, but it sets out uphill."""
         agent, log_probs = self.agent, []
+        pieces = rows.split(max(1, MOST_NUMBERS // steps.obs[0, 0].numel()))
         now = [p.detach().clone() for p in agent.model.parameters()]
         with undisturbed(agent), agent.eval_mode():
             for name, x in self.statistics().items():
@@ -99,8 +103,9 @@ class Direction:
                 for share in (-0.05, 0.05):
                     for p, old, new in zip(agent.model.parameters(), self.weights, now, strict=True):
                         p.copy_(old.lerp(new, share))
-                    log_probs.append(agent.forward(batch)[0].log_prob(batch.action))
+                    batches = (steps[piece.unbind(1)] for piece in pieces)
+                    log_probs.append(torch.cat([agent.forward(x)[0].log_prob(x.action) for x in batches]))
             finally:
                 for p, new in zip(agent.model.parameters(), now, strict=True):
                     p.copy_(new)
-        return float(((log_probs[1] - log_probs[0]) * batch.advantage.flatten()).mean())
+        return float(((log_probs[1] - log_probs[0]) * steps.advantage[rows.unbind(1)].flatten()).mean())

@@ -1,0 +1,66 @@
+"""A copy of a script works beside every later package."""
+
+import re
+import shutil
+from pathlib import Path
+
+import gymnasium as gym
+import pytest
+from helpers import ROOT, episodes, flags, import_copy, read_json, settings, stop_at, weights
+from pytest import approx
+
+import plainpg
+import ppo_continuous
+from plainpg import additions, compiling
+
+FROZEN = ROOT / "tests/fixtures/script-0.2.0"
+NAMES = "Flags UserError supervise envs encoder read_info compiled Extras evaluate migrate restore pack unpack".split()
+
+
+@pytest.fixture
+def frozen():
+    return import_copy("frozen", (FROZEN / "ppo_continuous.txt").read_text())
+
+
+def test_a_script_calls_nothing_but_the_frozen_names(script):
+    text = Path(script.__file__).read_text()
+    assert set(re.findall(r"additions\.(\w+)", text)) <= set(NAMES) <= set(additions.__all__)
+    assert re.findall(r"from (plainpg\S*) import", text) == ["plainpg", "plainpg.additions"]
+
+
+@pytest.mark.parametrize("changes", [{}, {"async_envs": True, "num_workers": 1}])
+def test_the_script_of_0_2_0_trains_resumes_and_evaluates(frozen, changes):
+    frozen.train(frozen.Args(**settings(ppo_continuous, run_dir="unbroken", **changes)))
+    with pytest.raises(SystemExit):
+        frozen.train(frozen.Args(**settings(ppo_continuous, **changes)), on_iteration=stop_at(2))
+    frozen.main(["--resume", "run"])
+    assert weights() == weights("unbroken") and episodes() == episodes("unbroken")
+    frozen.main(["--evaluate", "run", "--run-dir", "scored"])
+    assert read_json("scored/summary.json")["eval_return"] == read_json("run/summary.json")["eval_return"]
+
+
+def test_the_script_of_0_2_0_takes_a_vector_env_and_another_runs_weights(frozen):
+    frozen.main(flags(ppo_continuous, run_dir="first", env_id="Pendulum-v1"))
+    args = frozen.Args(**settings(ppo_continuous, init_from="first", learning_rate=0, max_episode_steps=None))
+    frozen.train(args, lambda: gym.make_vec("Pendulum-v1", 2, max_episode_steps=5))
+    assert weights()["actor.0.weight"] == weights("first")["actor.0.weight"] and episodes()
+
+
+@pytest.mark.parametrize("name", ["with-package", "alone"])
+def test_a_run_of_0_2_0_acts_as_it_did_and_resumes(name):
+    shutil.copytree(ROOT / "tests/fixtures/format-4" / name, "run")
+    expected, agent = read_json("run/expected.json"), ppo_continuous.load("run")
+    assert agent.value(expected["obs"]) == approx(expected["value"], rel=1e-4)
+    assert agent.predict(expected["obs"]) == approx(expected["action"], rel=1e-4)
+    ppo_continuous.main(["--resume", "run"])
+    assert read_json("run/summary.json")["global_step"] > agent.global_step
+
+
+def test_the_step_that_compile_stands_in_for_is_the_scripts(script):
+    assert compiling.fingerprint(*(getattr(script.Agent, name) for name in compiling.STEP)) in compiling.UNEDITED
+
+
+@pytest.mark.parametrize("first_call", ["respell", "check_args", "read_and_migrate"])
+def test_a_script_from_before_0_2_0_is_told_what_to_do(first_call):
+    with pytest.raises(plainpg.UserError, match="Keep the package of that release.*git merge-file"):
+        getattr(plainpg, first_call)
