@@ -1050,7 +1050,8 @@ class Run:
         self.write("config.json", json.dumps(self.config, indent=2, default=str).encode())
         rows = log.read_bytes().splitlines()[: self.progress.rows]  # a killed run may have logged past its checkpoint
         self.write(log.name, b"".join(row + b"\n" for row in rows))
-        self.board = cleanup.enter_context(SummaryWriter(self.dir, purge_step=self.last_step + 1))
+        unlogged = self.last_step if self.progress.to_evaluate else self.last_step + 1
+        self.board = cleanup.enter_context(SummaryWriter(self.dir, purge_step=unlogged))
         bar = tqdm(total=self.agent.args.total_steps, initial=self.last_step, disable=None if additions else False)
         self.bar = cleanup.enter_context(bar)
 

@@ -4,7 +4,7 @@ A plain Gaussian is clipped, so the env takes one action for all the samples bey
 class with `sample`, `mode`, `log_prob`, `entropy` and `kl`, and a head that makes one from the actor's output.
 Haarnoja et al. (2018), https://arxiv.org/abs/1801.01290; Chou et al. (2017), https://proceedings.mlr.press/v70/chou17a
 
-    python -m examples.ppo_bounded --env-id Pendulum-v1 --distribution beta --total-timesteps 1e5
+    python -m examples.ppo_bounded --env-id Pendulum-v1 --distribution beta --total-timesteps 3e5
 """
 
 import math

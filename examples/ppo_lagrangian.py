@@ -33,7 +33,7 @@ class Args(ppo.Args):
     norm_activation: Literal["tanh", "relu"] = "relu"  # follows each LayerNorm
     eval_deterministic: bool = False  # the limit binds the sampled actions, so evaluate those
     cost_limit: float = 25.0  # the most that an episode may cost, on average
-    cost_target: float = 0.6  # aim at this share of the limit, because the cost swings around its aim
+    cost_target: float = 0.8  # aim at this share of the limit, because the cost swings around its aim
     multiplier_rate: float = 0.02  # how fast the multiplier follows the excess cost
     multiplier_gain: float = 0.2  # how much the latest excess adds to it at once, which damps the swings
 

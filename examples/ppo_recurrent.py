@@ -4,7 +4,7 @@ The LSTM's state is stored with each step. The update cuts the rollout into sequ
 start, and unrolls each from its stored state.
 Kapturowski et al. (2019), https://openreview.net/forum?id=r1lyTjAqYX
 
-    python -m examples.ppo_recurrent --env-id CartPole-v1 --total-timesteps 1e5 --ent-coef 0.03 \
+    python -m examples.ppo_recurrent --env-id CartPole-v1 --total-timesteps 1e5 \
         --env-wrappers 'examples.ppo_recurrent:Keep(0, 2)'
 
 A loaded agent remembers from one `predict` to the next: pass `first=True` at the start of each episode.

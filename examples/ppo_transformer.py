@@ -75,7 +75,8 @@ class Model(ppo.ActorCritic):
 
     def __init__(self, observation_space: Space, action_space: Space, args: Args) -> None:
         super().__init__(observation_space, action_space, args, make_head(action_space, args))
-        size, *sides = ppo.make_encoder(observation_space, args).shape
+        shape: tuple[int, ...] = ppo.make_encoder(observation_space, args).shape
+        size, *sides = shape
         ppo.require(not sides, "A window of images is too large to keep for each step. Give --obs-encoding flat.")
         self.slots = (args.window - 1, size + 1)
         self.memory_width = (args.window - 1) * (size + 1)

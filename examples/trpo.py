@@ -1,6 +1,6 @@
 """Trust Region Policy Optimization (TRPO), for Discrete and Box actions. The recipe for replacing `update`.
 
-A2C steps along the gradient, as far as its rate says. TRPO steps along the natural gradient, which it finds by conjugate
+A2C steps along the gradient, as far as its rate says. TRPO steps along the natural gradient, found by conjugate
 gradients, as far as a limit on the KL allows. A line search then makes sure of the limit, and of a gain.
 Schulman et al. (2015), https://arxiv.org/abs/1502.05477
 
@@ -24,6 +24,7 @@ class Args(a2c.Args):
     num_steps: int = 128  # steps of each env in a rollout
     gamma: float = 0.99  # discount factor
     gae_lambda: float = 0.95  # 0 gives one-step advantages, 1 gives n-step ones
+    init_log_std: float = 0.0  # the Gaussian's first log std; at A2C's, Hopper learns half as fast
     max_kl: float = 0.01  # the most that an update may move the policy: the mean of KL(old, new)
     cg_steps: int = 15  # of conjugate gradients
     damping: float = 0.1  # added to the Fisher matrix's diagonal
@@ -114,9 +115,8 @@ class Agent(a2c.Agent):
         fisher = fisher_product(kl, weights)
         direction = conjugate_gradients(lambda x: fisher(x) + args.damping * x, gradient, args.cg_steps)
         curvature = direction @ (fisher(direction) + args.damping * direction)
-        full_step = (
-            direction * (2 * args.max_kl / curvature.clamp(min=1e-20)).sqrt()
-        )  # to the limit, if it is quadratic
+        reach = (2 * args.max_kl / curvature.clamp(min=1e-20)).sqrt()  # to the limit, if the KL is quadratic
+        full_step = reach * direction
 
         metrics = {"losses/entropy": old.entropy().mean().item()}
         with torch.no_grad():

@@ -1,6 +1,7 @@
 """--compile: an agent's own `loss` through torch.compile, and while they are unedited its clipping and its step too."""
 
 import ast
+import gc
 import hashlib
 import inspect
 import textwrap
@@ -71,7 +72,9 @@ class Compiled(NamedTuple):
             say(f"--compile could not make one graph of the step ({type(error).__name__}), so it tries the loss alone.")
             compilation.whole, compilation.sizes, is_new = None, set(), True
         finally:
-            compilation.seconds += (time.perf_counter() - began) * is_new
+            if is_new:
+                gc.collect()  # the compiler's garbage, which would otherwise stall some later step
+                compilation.seconds += time.perf_counter() - began
         return getattr(self.agent, STEP[0])(batch)
 
     def loss(self, batch: Batch) -> tuple[Tensor, Parts]:

@@ -109,6 +109,7 @@ def check_waits(script):
     counts = []
     for minibatches in (1, 8):
         args = on_device(script, num_minibatches=minibatches, target_kl=None)
+        args.optimizer = "adam"  # SOAP finds its bases on the host, now and then
         agent = script.Agent(spaces.Box(-9, 9, (1,)), actions_for(script), args)
         backend.waits, backend.sent = 0, []
         for t in range(8):
@@ -142,6 +143,7 @@ def check_collecting_from_a_simulator_never_waits(script):
 def check_copies(script):
     """An update sends each observation and each successor once, and little else, however many epochs it has."""
     args = on_device(script, update_epochs=10, num_minibatches=4, target_kl=None)
+    args.optimizer = "adam"
     agent = script.Agent(spaces.Box(-9, 9, (500,)), actions_for(script), args)
     obs = np.random.default_rng(0).normal(size=(129, 2, 500)).astype(np.float32)
     for t in range(128):

@@ -30,7 +30,7 @@ class Server(ThreadingHTTPServer):
             found = [node for node, config, _ in self.runs if fits(node, config, filters)]
             start = int(given.get("cursor") or 0)
             page = {"endCursor": str(start + 2), "hasNextPage": start + 2 < len(found)}
-            edges = [{"node": node, "cursor": "0"} for node in found[start : start + 2]]
+            edges = [{"node": x, "cursor": str(i)} for i, x in enumerate(found[start : start + 2], start + 1)]
             return {"project": {"runCount": len(found), "readOnly": False, "runs": {"edges": edges, "pageInfo": page}}}
         if name == "ProjectInternalId":
             return {"project": {"internalId": "1"}}

@@ -29,7 +29,7 @@ def test_a_script_declares_all_that_it_imports(script):
     source = Path(script.__file__).read_text()
     block = re.match(r"# /// script\n(.*?)# ///\n", source, re.DOTALL)[1]
     declared = tomllib.loads(re.sub(r"(?m)^# ?", "", block))["dependencies"]
-    imported = set(re.findall(r'(?m)(?:^ *import |^ *from |__import__\(")(\w+)', source))
+    imported = set(re.findall(r'(?m)(?:^ *import |^ *from |import_module\(")(\w+)', source))
     imported -= {*sys.stdlib_module_names, "plainpg"}
     assert {re.match(r"\w+", requirement)[0] for requirement in declared} == imported | {"tensorboard"}  # via torch
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]

@@ -63,7 +63,7 @@ def readable(run: Run) -> dict[str, str]:
 
 def differences(runs: list[Run], names: list[str], arguments: Callable[[Run], dict[str, str]]) -> list[list[str]]:
     """For each run, those of its arguments that vary among the runs of its name on some env."""
-    peers, shown = defaultdict(list), defaultdict(set)
+    peers, shown = defaultdict(list), defaultdict[str, set[str]](set)
     for run, name in zip(runs, names, strict=True):
         peers[name, run.config["env_id"], run.source].append(arguments(run))
     for (name, *_), alike in peers.items():

@@ -46,11 +46,12 @@ def save_report(project: str, groups: list[Group], tables: str) -> str:
                 ids[group.label, *address.split("/")[:2]].append(address.split("/")[2])
         one_curve = ["config.exp_name"]  # which the runs of a setting share
         return [
-            wr.Runset(*place, name=label, filters=f"ID in {x!r}", groupby=one_curve)
-            for (label, *place), x in ids.items()
+            wr.Runset(owner, place, name=label, filters=f"ID in {x!r}", groupby=one_curve)
+            for (label, owner, place), x in ids.items()
         ]
 
-    returns, losses = [wr.H1("Returns")], [wr.H1("Losses")]
+    returns: list = [wr.H1("Returns")]
+    losses: list = [wr.H1("Losses")]
     for env_id in dict.fromkeys(group.env_id for group in groups):
         here = [group for group in groups if group.env_id == env_id]
         sources = {run.source for group in here for run in group.runs if address_of(run, entity)}
@@ -62,9 +63,9 @@ def save_report(project: str, groups: list[Group], tables: str) -> str:
                 panel("Training return by time", clock, training),
             ]
             curves.append(panel("Evaluation return", "global_step", evaluation))
-            returns += [wr.H2(env_id), wr.PanelGrid(runsets=runsets(here), panels=curves)]
+            returns += [wr.H2(env_id), wr.PanelGrid(runsets=runsets(here), panels=[*curves])]
             each = [panel(x, "global_step", {f"losses/{x}"}) for x in LOSSES]
-            losses += [wr.H2(env_id), wr.PanelGrid(runsets=runsets(here), panels=each)]
+            losses += [wr.H2(env_id), wr.PanelGrid(runsets=runsets(here), panels=[*each])]
     if len(returns) == 1:
         raise ValueError(
             "--wandb-report: none of these runs is in W&B. Train with --track, or name wandb:ENTITY/PROJECT."

@@ -1,4 +1,4 @@
-"""Measure our speed beside that of Stable-Baselines3, SBX and RSL-RL, in turns, on one thread each, on an idle machine."""
+"""Measure our speed beside Stable-Baselines3, SBX and RSL-RL, in turns, on one thread each, on an idle machine."""
 
 import argparse
 import importlib.util

@@ -30,7 +30,7 @@ class Pool(VectorEnv):
         if seed is not None or self.has_lives:  # its own reset would go on with a game in which a life was lost
             self.config["seed"] = self.config["seed"] + self.num_envs if seed is None else seed
             self.pool.close()
-            self.pool = type(self.pool)(type(self.pool.spec)(tuple(self.config.values())))  # type: ignore[call-arg, misc]
+            self.pool = type(self.pool)(type(self.pool.spec)(tuple(self.config.values())))  # type: ignore[call-arg, misc, arg-type]
         self.scores, self.resetting = np.zeros((2, self.num_envs)), np.zeros(self.num_envs, bool)
         return self.pool.reset()[0], {}
 

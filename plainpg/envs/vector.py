@@ -103,7 +103,7 @@ class VectorEnvs:
         return as_tensor(self.env.unwrapped.acting) if hasattr(self.env.unwrapped, "acting") else otherwise
 
     def step(self, actions: Rows, playing: Tensor | list[bool] | None = None) -> tuple:
-        live = self.live if playing is None else self.live & torch.as_tensor(playing, device=self.device)
+        live = self.live if playing is None else self.live & torch.as_tensor(playing).to(self.device)
         obs, reward, *flags, raw_infos = self.env.step(self.as_taken(actions))
         reward, terminated, truncated = (as_tensor(x).flatten() for x in (reward, *flags))
         require(len(reward) == self.num_envs, "The env's reward must be one number. Sum its parts in a wrapper.")

@@ -26,8 +26,12 @@ FUNCTIONS = ("env_fn", "model_fn", "agent_fn", "eval_env_fn")
 UNSAID_ARGS = {"norm_activation": "relu", "action_masks": False}  # what a run of format 1 or 2 did that does not say
 UNSAID_IN_3: dict[str, dict] = {"ppo_continuous": {"optimizer": "adam"}, "ppo_discrete": {"min_adv_std": 0.0}}
 # How the hash of each released script begins, from format 3 on. Its successor computes what it did.
-RELEASED = {"pg_reinforce.py": ["1229942f0349"], "pg_a2c.py": ["2827ad71caa0"]}
-RELEASED |= {"ppo_discrete.py": ["41b64a4bb532"], "ppo_continuous.py": ["447355b2b565"]}
+RELEASED = {
+    "pg_reinforce.py": ["1229942f0349", "7c1f8d344e83"],
+    "pg_a2c.py": ["2827ad71caa0", "d9c20371994a"],
+    "ppo_discrete.py": ["41b64a4bb532", "9e1a8e51e27e"],
+    "ppo_continuous.py": ["447355b2b565", "fa71c7906215"],
+}
 
 
 class Saved(dict):
@@ -69,7 +73,10 @@ def migrate(path: Path, version: int) -> Saved:
 def is_heir(script: dict[str, str], saved: Saved) -> bool:
     """Whether a script may open a run that holds no outputs to check it by. An edit to one of ours would not show."""
     name, digest = saved["config"]["script"], saved["config"].get("script_hash", "")
-    if saved.written_as < 3 or digest.startswith(tuple(RELEASED.get(f"{saved['algorithm']}.py", ()))):
+    released = tuple(RELEASED.get(f"{saved['algorithm']}.py", ()))
+    if saved.written_as >= 4:
+        return digest.startswith(released) and script["script_hash"].startswith(released)
+    if saved.written_as < 3 or digest.startswith(released):
         return saved.written_as < 3 or script["script"] in (name, f"{saved['algorithm']}.py")
     return saved.written_as == 3 and name == script["script"] and name not in RELEASED  # its user has carried it over
 

@@ -1,9 +1,11 @@
 """PPO-Lagrangian."""
 
+from dataclasses import fields
+
 import numpy as np
 import pytest
 import torch
-from example_helpers import tiny, train
+from example_helpers import train
 from helpers import episodes, metrics, read_json, weights
 from pytest import approx
 from toy_envs import Priced
@@ -28,8 +30,8 @@ def test_the_lagrangian_agent_needs_a_cost():
 
 
 def test_with_a_slack_limit_the_actor_and_the_critic_are_plain_ppos():
-    train(ppo_lagrangian, Priced, cost_limit=100)
-    options = {name: x for name, x in tiny(ppo_lagrangian, run_dir="plain").items() if name != "cost_limit"}
+    args = train(ppo_lagrangian, Priced, cost_limit=100).args
+    options = {x.name: getattr(args, x.name) for x in fields(ppo_continuous.Args)} | {"run_dir": "plain"}
     ppo_continuous.train(ppo_continuous.Args(**options), Priced)
     assert weights("run") == weights("plain")
 

@@ -16,7 +16,8 @@ from examples import ppo_recurrent
 
 @pytest.mark.parametrize("actions", [Discrete(3, start=-1), Box(-1, 1, (1,))])
 def test_the_recurrent_agent_remembers_a_cue(actions):
-    agent = train(ppo_recurrent, partial(Recall, actions), total_timesteps=4000, num_envs=16, eval_episodes=20)
+    args = ppo_recurrent.Args(total_timesteps=15_000, eval_episodes=20, run_dir="run")
+    agent = ppo_recurrent.ppo.train(args, partial(Recall, actions), agent_fn=ppo_recurrent.Agent)
     assert read_json("run/summary.json")["eval_return"] == 1
     for cue in (1, -1, -1, 1):
         answers = [agent.predict([obs], first=t == 0) for t, obs in enumerate([cue, 0, 0])]

@@ -158,12 +158,12 @@ def test_a_copy_that_is_killed_resumes_from_its_last_checkpoint_with_no_doubled_
     argv = "--env-id toy_envs:Doomed-v0 --num-envs 2 --num-steps 16 --total-timesteps 512 --run-dir run --log-every 1"
     argv += ' --env-kwargs {"inner":"CartPole-v1"} --checkpoint-every 96 --eval-every 128 --eval-episodes 1'
     killed = python("-c", NO_PACKAGE, "mine.py", *argv.split(), env={"DOOM": f"140 {name}"}, check=False)
-    assert killed.returncode and checkpoint()["global_step"] == 192 and metrics()[-1]["global_step"] == 256
+    assert killed.returncode and checkpoint()["global_step"] == metrics()[-1]["global_step"] == 256
     python("-c", NO_PACKAGE, "mine.py", "--resume", "run")
     assert [row["global_step"] for row in metrics()] == list(range(32, 513, 32))
     assert [row["global_step"] for row in metrics() if "eval/return" in row] == [128, 256, 384, 512]
     assert [x.step for x in EventAccumulator("run").Reload().Scalars("charts/SPS")] == list(range(32, 513, 32))
-    assert warnings() == ["The resume at step 192 is not exact: it has fresh episodes."]
+    assert warnings() == ["The resume at step 256 is not exact: it has fresh episodes."]
 
 
 def test_the_package_extends_its_run_and_it_opens_the_result(script, lone):

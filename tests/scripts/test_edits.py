@@ -6,8 +6,6 @@ from pathlib import Path
 import pytest
 from helpers import edited, import_copy, metrics, read_json, scores, settings, snapshot, stop_at, weights
 
-from examples import export
-
 STEP = "obs, reward, terminated, truncated, info = env.step(action)\n"
 WAYS = ["alone", "package", "workers"]
 
@@ -84,7 +82,6 @@ def test_weights_that_compute_otherwise_here_are_refused_in_the_name_of_their_sc
         lambda: script.main(["--evaluate", "run"]),
         lambda: script.main(["--resume", "run", "--total-timesteps", "256"]),
         lambda: script.train(script.Args(**settings(script, init_from="run", run_dir="new"))),
-        lambda: export.main(["run", "x.pt2"]),
     ):
         with pytest.raises((SystemExit, script.UserError), match=f"mine_{way}.py"):
             open_it()

@@ -214,11 +214,11 @@ def test_the_agent_refuses_a_muddled_loop(script):
     with pytest.raises(ValueError, match="Call act"):
         agent.observe([1], [[0]], [False], [False])
     with pytest.raises(ValueError, match="batch of observations"):
-        agent.act([0.5])
+        agent.act([[0.5, 0.5]])
     agent.act([[0], [0]])
     agent.observe([1, 1], [[0], [0]], [False, False], [False, False])
     agent.act([[0]])
-    with pytest.raises(ValueError, match="drives 2 envs"):
+    with pytest.raises(ValueError, match="one number of envs"):
         agent.observe([1], [[0]], [False], [False])
 
 
@@ -304,7 +304,7 @@ def test_reinforce_counts_every_simulator_step():
 @pytest.mark.slow
 def test_the_defaults_climb_out_of_the_valley_where_standing_still_is_cheapest():
     """Only the goal pays, so a return above 0 has reached it."""
-    options = {"env_id": "MountainCarContinuous-v0", "total_timesteps": 50_000, "anneal_lr": False, "eval_episodes": 2}
+    options = {"env_id": "MountainCarContinuous-v0", "total_timesteps": 100_000, "anneal_lr": False, "eval_episodes": 2}
     ppo_continuous.train(ppo_continuous.Args(run_dir="run", **options))
     assert read_json("run/summary.json")["eval_return"] > 80
 

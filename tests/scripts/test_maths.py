@@ -178,6 +178,7 @@ def test_normaliser_matches_the_statistics_of_all_its_data(script):
 @pytest.mark.parametrize("shape", [(3,), (10, 10, 3)])
 def test_the_optimiser_is_torchs_adam_with_clipping(script, max_norm, shape):
     args = small(script, learning_rate=0.002, critic_learning_rate=0.006, max_grad_norm=max_norm)
+    args.optimizer = "adam"
     space = spaces.Box(-1, 1, (2,)) if script.__name__ == "ppo_continuous" else spaces.Discrete(2)
     agent = script.Agent(spaces.Box(0, 1, shape), space, args)
     agent.learning_rate = 0.001

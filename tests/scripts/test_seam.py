@@ -6,12 +6,13 @@ from pathlib import Path
 
 import gymnasium as gym
 import pytest
-from helpers import ROOT, episodes, flags, import_copy, read_json, settings, stop_at, weights
+from helpers import ROOT, edited, episodes, flags, import_copy, read_json, settings, stop_at, weights
 from pytest import approx
 
 import plainpg
 import ppo_continuous
 from plainpg import additions, compiling
+from plainpg.runs import migration
 
 FROZEN = ROOT / "tests/fixtures/script-0.2.0"
 NAMES = "Flags UserError supervise envs encoder read_info compiled Extras evaluate migrate restore pack unpack".split()
@@ -54,6 +55,17 @@ def test_a_run_of_0_2_0_acts_as_it_did_and_resumes(name):
     assert agent.predict(expected["obs"]) == approx(expected["action"], rel=1e-4)
     ppo_continuous.main(["--resume", "run"])
     assert read_json("run/summary.json")["global_step"] > agent.global_step
+
+
+def test_each_script_is_known_to_its_successors(script):
+    assert script.SCRIPT["script_hash"][:12] in migration.RELEASED[script.SCRIPT["script"]]
+
+
+def test_an_edit_does_not_open_a_lone_run_of_the_released_script():
+    copy = import_copy("mine", edited(ppo_continuous, '"tanh": nn.Tanh', '"tanh": nn.Softsign'))
+    copy.SCRIPT["script"] = "ppo_continuous.py"
+    with pytest.raises(plainpg.UserError, match="Another script trained this run"):
+        copy.load(ROOT / "tests/fixtures/format-4/alone")
 
 
 def test_the_step_that_compile_stands_in_for_is_the_scripts(script):

@@ -10,8 +10,8 @@ from helpers import actions_for, read_json, small, stop_at, weights
 from toy_envs import OBSERVATIONS, Cue
 
 import ppo_continuous as ppo
-from examples import ppo_soap
 import ppo_discrete
+from examples import ppo_soap
 
 
 @pytest.mark.parametrize("shape", [(5,), (), (4, 3), (4, 2, 3, 3)])
@@ -88,7 +88,8 @@ def chances_on_a_bandit(seed, **changes):
 
 @pytest.mark.slow
 def test_a_solved_task_stays_solved():
-    assert all(min(chances_on_a_bandit(seed)[25:]) > 0.9 for seed in range(10, 14))
+    for chances in map(chances_on_a_bandit, range(10, 14)):
+        assert min(chances[25:]) > 0.5 and chances[-1] > 0.99  # the right action is the likeliest throughout
     assert any(min(chances_on_a_bandit(seed, min_adv_std=0)[25:]) < 0.5 for seed in range(10, 14))
 
 

@@ -1,4 +1,4 @@
-"""On envs drawn from a seed: scores are plain sums, and a resumed env goes on as an unbroken one or the run says not."""
+"""On envs from a seed: scores are plain sums, and a resumed env goes on as an unbroken one or the run says not."""
 
 import enum
 import random

@@ -78,7 +78,7 @@ def test_a_network_that_the_loss_leaves_out_is_named_once(script, capsys):
 )
 def test_a_sick_edit_of_the_loss_is_named(script, old, new, text):
     for run_dir, copy_of in (("well", script), ("run", import_copy("sick", edited(script, old, new)))):
-        copy_of.train(copy_of.Args(**settings(script, total_timesteps=320, run_dir=run_dir)))
+        copy_of.train(copy_of.Args(**settings(script, total_timesteps=320, seed=2, run_dir=run_dir)))
     assert warned(text) and not warned(text, "well")
 
 

@@ -22,7 +22,8 @@ def test_a_secret_reaches_no_file_and_no_name():
     result = python("-m", "ppo_discrete", *flags(ppo_discrete, track=True, **ENV))
     python("-m", "benchmark.compare", "run", "--out", "out", "--archive", "kept.jsonl")
     assert leaks() == [] and "hunter2" not in result.stdout + result.stderr and list(Path("wandb").glob("*/*.wandb"))
-    assert checkpoint()["config"]["env_kwargs"]["server"] == {"api_token": "<secret>", "max_tokens": 5}
+    kept = checkpoint()["config"]["env_kwargs"]["server"]
+    assert kept["api_token"].startswith("<secret ") and kept["max_tokens"] == 5
 
 
 def test_resume_and_evaluate_ask_for_it_again(script):
