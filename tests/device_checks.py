@@ -71,6 +71,7 @@ def check_a_cnn_resumes(script):
 def check_an_update_matches_the_cpus(script):
     """Each device shuffles in its own way, which with one minibatch changes only rounding."""
     rng, options = np.random.default_rng(0), {"num_minibatches": 1, "update_epochs": 4, "learning_rate": 0.01}
+    options |= {"optimizer": "adam"} if script.__name__ == "ppo_continuous" else {}  # SOAP magnifies rounding
     given = spaces.Box(-9, 9, (3,)), actions_for(script)
     on_cpu, other = (script.Agent(*given, on_device(script, device=x, **options)) for x in ("cpu", DEVICE))
     for _ in range(3):

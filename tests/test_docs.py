@@ -34,7 +34,7 @@ def test_another_optimiser_and_schedule(monkeypatch):
 
 
 def test_a_second_optimiser(monkeypatch):
-    run_as_main(TWO_OPTIMISERS, flags(ppo_discrete), monkeypatch)
+    run_as_main(TWO_OPTIMISERS, flags(ppo_discrete, actor_layers=(8, 8), critic_layers=(8, 8)), monkeypatch)
     muon = checkpoint()["agent"]["optimizers"][1]["<state>"]
     assert len(muon["state"]) == 2 and muon["param_groups"][0]["lr"] == pytest.approx(0.005 / 4)
 

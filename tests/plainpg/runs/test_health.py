@@ -77,9 +77,13 @@ def test_a_network_that_the_loss_leaves_out_is_named_once(script, capsys):
     ],
 )
 def test_a_sick_edit_of_the_loss_is_named(script, old, new, text):
-    for run_dir, copy_of in (("well", script), ("run", import_copy("sick", edited(script, old, new)))):
-        copy_of.train(copy_of.Args(**settings(script, total_timesteps=320, seed=2, run_dir=run_dir)))
-    assert warned(text) and not warned(text, "well")
+    """On rollouts this short, noise hides a wrong sign now and then. It must never raise a false alarm."""
+    alarms = {"well": 0, "sick": 0}
+    for name, copy_of in (("well", script), ("sick", import_copy("sick", edited(script, old, new)))):
+        for seed in (1, 2, 3):
+            copy_of.train(copy_of.Args(**settings(script, total_timesteps=320, seed=seed, run_dir=f"{name}{seed}")))
+            alarms[name] += bool(warned(text, f"{name}{seed}"))
+    assert alarms["well"] == 0 and alarms["sick"] >= 2
 
 
 def test_a_frozen_network_is_no_fault(script):
