@@ -89,6 +89,8 @@ def chances(groups: list[Group]) -> str:
 def table(name: str) -> str:
     if name == "time-to-return":
         return as_markdown(list(time_to_return_rows()))
+    if name == "fair-chance":
+        return chances(read_suite("suite")).splitlines(True)[-1].removeprefix("- ")
     if summary := {"side-by-side": side_by_side, "chances": chances}.get(name):
         return summary(read_suite("suite"))
     rows = []

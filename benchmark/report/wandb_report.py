@@ -71,5 +71,5 @@ def save_report(project: str, groups: list[Group], tables: str) -> str:
             "--wandb-report: none of these runs is in W&B. Train with --track, or name wandb:ENTITY/PROJECT."
         )
     with asking(project):
-        blocks = [wr.H1("Results"), wr.MarkdownBlock(tables), *returns, *losses]
+        blocks: list = [wr.H1("Results"), wr.MarkdownBlock(tables), *returns, *losses]
         return wr.Report(project=name, entity=entity, title="Comparison of runs", blocks=blocks).save().url

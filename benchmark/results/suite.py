@@ -30,8 +30,8 @@ NAMES = {
     "sb3": {"ppo_continuous": "SB3 PPO", "ppo_discrete": "SB3 PPO", "pg_a2c": "SB3 A2C"},
     "zoo": {"ppo_continuous": "Zoo PPO", "ppo_discrete": "Zoo PPO"},
 }
-SEEDS = {"ours": range(51, 56), "sb3": range(31, 34), "zoo": range(31, 34)}
-OWN_SEEDS = {"pg_a2c": range(61, 66)}  # in place of the side's seeds, where those have helped to choose a default
+SEEDS = {"ours": range(71, 74), "sb3": range(31, 34), "zoo": range(31, 34)}
+OWN_SEEDS = {"pg_a2c": range(61, 66), "pg_reinforce": range(51, 56)}  # in place of the side's
 
 
 def budget(env_id: str) -> int:
