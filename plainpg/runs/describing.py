@@ -22,7 +22,8 @@ from ..protocols import Args, Functions
 from ..sources import is_local
 from .format import BOOKKEEPING, digest
 
-PLAIN = (bool, int, float, complex, str, bytes, type(None), range, slice, PurePath, Enum, np.generic, np.dtype)
+LITERALS = (bool, int, float, complex, str, bytes, type(None), type(...))
+PLAIN = (*LITERALS, range, slice, PurePath, Enum, np.generic, np.dtype)
 MOST_DEPTH = 12
 
 

@@ -8,6 +8,7 @@ import torch
 from example_helpers import script_of, train
 from helpers import ROOT, episodes, metrics, python, stop_at, weights
 
+from benchmark.compare import read_runs
 from examples import (
     export,
     grpo,
@@ -68,3 +69,10 @@ def test_an_example_runs_in_a_sweep_with_wandb_beside_a_copy_of_its_script():
     python("-m", "benchmark.sweep", *sweep, "--grid", "bonus-coef=0.5", "--", "--total-timesteps=64", "--num-steps=4")
     for folder in ("out/scripts/*", "out/*/*/seed-1/source"):
         assert {path.name for path in Path().glob(f"{folder}/*.py")} == {"ppo_rnd.py", "ppo_discrete.py"}
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_the_seeds_of_an_example_are_one_setting(example):
+    for seed in (1, 2):
+        train(example, seed=seed, run_dir=f"runs/{seed}")
+    assert read_runs("runs").groupby("setting").size().tolist() == [2]
