@@ -43,12 +43,23 @@ def mean_sums(details: list[Details]) -> dict[str, float]:
     return {key: float(np.nan_to_num([sums.get(key, 0.0) for *_, sums in details]).mean()) for key in keys}
 
 
+def describe(returns: list[float], details: list[Details]) -> Metrics:
+    if not (returns and details):
+        return {}
+    found = {"return_max": max(returns), "return_std": float(np.std(returns))}
+    found["length"] = sum(length for length, *_ in details) / len(details)
+    metrics = {f"charts/episodic_{name}": x for name, x in (found | mean_sums(details)).items()}
+    rate = success_rate(details)
+    return metrics if rate is None else metrics | {"charts/success_rate": rate}
+
+
 class Logs(Extra):
     name = "logs"
 
     def __init__(self, run: Run, state: dict) -> None:
         self.run, self.path, self.compile_seconds = run, run.dir / "episodes.csv", 0.0
         self.unlogged: list[Details] = state.get("unlogged", [])  # of the episodes since the last row
+        self.described: Metrics = {}  # their metrics, kept for the updates in which no episode ends
         self.steady: dict[str, bool] = state.get("steady", {})  # whether each metric has come at every update
         header, *self.lines = (self.path.read_text("utf-8-sig").splitlines() if self.path.exists() else []) or [HEADER]
         fix = "Put them back as they were, or move the file away."
@@ -69,13 +80,9 @@ class Logs(Extra):
             with self.path.open("ab") as file:
                 file.write("".join(f"{x['step']},{x['return']},{x['length']}\n" for x in episodes).encode())
             self.unlogged += map(details_of, episodes)
-        added = {}
-        if (returns := self.run.progress.unlogged) and self.unlogged:
-            added = {"return_max": max(returns), "return_std": float(np.std(returns))}
-            added |= {"length": sum(length for length, *_ in self.unlogged) / len(self.unlogged)}
-            added = {f"charts/episodic_{name}": x for name, x in (added | mean_sums(self.unlogged)).items()}
-            if (rate := success_rate(self.unlogged)) is not None:
-                added["charts/success_rate"] = rate
+        if episodes or not self.described:
+            self.described = describe(self.run.progress.unlogged, self.unlogged)
+        added = dict(self.described)
         if isinstance(envs := self.run.agent.envs, VectorEnvs) and isinstance(envs.env.unwrapped, Simulator):
             added |= envs.env.unwrapped.take_logs()
         metrics |= added | metrics  # the agent's own outrank ours
@@ -95,6 +102,7 @@ class Logs(Extra):
     def report(self, row: Metrics) -> None:
         if row:
             self.unlogged = []
+            self.described = {}
 
     def state_dict(self) -> dict:
         if hasattr(self.run, "board"):  # the rows that a checkpoint counts on must reach the disk before it
