@@ -70,7 +70,7 @@ class Args(Flags):  # the package's flags are for video, workers, wrappers and t
     anneal_lr: bool = True  # lower the step sizes linearly to zero
     num_envs: int = 16  # envs stepped side by side
     num_steps: int = 128  # steps of each env in a rollout
-    gamma: float = 0.995  # discount factor
+    gamma: float = 0.994  # discount factor
     gae_lambda: float = 0.85  # 0 gives one-step advantages, 1 gives n-step ones
     num_minibatches: int = 8  # gradient steps in an epoch
     update_epochs: int = 4  # passes over each rollout
@@ -822,13 +822,23 @@ class Encoder:
 
     def __call__(self, batch: Rows) -> Tensor:
         if not isinstance(self.space, spaces.Box) and not isinstance(batch, Tensor):
-            batch = [spaces.flatten(self.space, obs) for obs in batch]
+            batch = flatten(self.space, batch)
         x = as_tensor(batch)
         require(x.shape[1:].numel() == self.num_features, "Expected a batch of observations of the space's shape.")
         return x.reshape(-1, *self.shape).to(self.dtype)
 
     def cnns(self, normaliser: Normaliser | None, layer_init: Callable) -> list[nn.Module]:
         return []  # only an encoder of images has any
+
+
+def flatten(space: Space, batch: Rows) -> np.ndarray:
+    """As Gymnasium flattens each observation, but a Dict's Boxes for all envs at once."""
+    match space:
+        case spaces.Dict():
+            return np.hstack([flatten(part, [obs[key] for obs in batch]) for key, part in space.items()])
+        case spaces.Box():
+            return np.array(batch, space.dtype).reshape(len(batch), -1)
+    return np.array([spaces.flatten(space, obs) for obs in batch])
 
 
 def make_encoder(space: Space, args: Args) -> Encoder:

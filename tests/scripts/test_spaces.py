@@ -33,6 +33,16 @@ def test_observations_are_learnt_from(script, kind):
     assert learn(script, *OBSERVATIONS[kind], actions_for(script), [0, 1], rate=rate).ravel() == approx([0, 1], abs=0.3)
 
 
+@pytest.mark.parametrize("num_envs", [1, 5])
+def test_a_batch_is_flattened_as_gymnasium_flattens_each_observation(script, num_envs):
+    inner = Dict(z=Box(-9, 9, (2, 3), np.int32), a=Discrete(3, start=-1), scalar=Box(0, 1, ()))
+    pair = spaces.Tuple([MultiBinary(2), Box(-1, 1, (2,), np.float64)])
+    space = Dict([("second", inner), ("first", pair), ("counts", MultiDiscrete([2, 3]))], seed=1)
+    batch = [space.sample() for _ in range(num_envs)]
+    shuffled = [dict(reversed(obs.items())) for obs in batch]  # the space's order counts, not the observation's
+    np.testing.assert_array_equal(script.flatten(space, shuffled), [spaces.flatten(space, obs) for obs in batch])
+
+
 def test_discrete_actions_keep_their_offset(discrete):
     assert learn(discrete, Discrete(2), [0, 1], Discrete(3, start=-1), [-1, 1]).tolist() == [-1, 1]
 
