@@ -32,8 +32,9 @@ class Args(ppo.Args):
     init_log_std: float = -0.8  # the Gaussian's first log std, where the action bounds are -1 and 1
     norm_activation: Literal["tanh", "relu"] = "relu"  # follows each LayerNorm
     eval_deterministic: bool = False  # the limit binds the sampled actions, so evaluate those
+    eval_episodes: int = 50  # episodes in an evaluation; their costs vary too much for ten to judge a policy
     cost_limit: float = 25.0  # the most that an episode may cost, on average
-    cost_target: float = 0.8  # aim at this share of the limit, because the cost swings around its aim
+    cost_target: float = 0.6  # aim at this share of the limit, because the cost swings around its aim
     multiplier_rate: float = 0.02  # how fast the multiplier follows the excess cost
     multiplier_gain: float = 0.2  # how much the latest excess adds to it at once, which damps the swings
 

@@ -3,6 +3,7 @@
 The actor sees its own group of observations and the critic its own, which may hold what only a simulator knows.
 The learning rate is not annealed: it falls when a gradient step finds the policy far from the one that acted, and
 rises when it finds it near. Rudin et al. (2022), https://arxiv.org/abs/2109.11978
+Two things depart from their recipe: the critic has LayerNorm, and the KL that the rate aims at falls to zero.
 
     python -m examples.ppo_robot --env-id Mjlab-Velocity-Flat-Unitree-Go1 --cuda
 
@@ -38,6 +39,7 @@ class Args(ppo_privileged.Args):
     learning_rate: float = 1e-3  # Adam's first step size
     anneal_lr: bool = False  # lower the step size linearly to zero, instead of adapting it
     desired_kl: float = 0.01  # the step size adapts to keep the KL within a factor of two of this
+    anneal_kl: bool = True  # lower that KL linearly to zero, or large last steps may undo the policy
     num_envs: int = 4096  # envs stepped side by side
     num_steps: int = 24  # steps of each env in a rollout
     gamma: float = 0.99  # discount factor
@@ -51,7 +53,6 @@ class Args(ppo_privileged.Args):
     actor_layers: tuple[int, ...] = (512, 256, 128)  # widths of the actor's hidden layers
     critic_layers: tuple[int, ...] = (512, 256, 128)  # widths of the critic's hidden layers
     activation: Literal["tanh", "relu", "elu", "silu"] = "elu"  # follows each hidden layer
-    critic_norm: bool = False  # apply LayerNorm in the critic's hidden layers
     init_log_std: float = 0.0  # the Gaussian's first log std, in the task's units
     checkpoint_every: int = 5_000_000  # env steps between checkpoints; 0: at the end
     eval_episodes: int = 100  # episodes in an evaluation
@@ -123,9 +124,12 @@ class Agent(ppo_privileged.Agent):
         kl = float(parts["losses/approx_kl"])
         if self.args.anneal_lr or kl < 1e-8:  # an update's first step finds the very policy that acted
             return parts
-        if kl > 2 * self.args.desired_kl:
+        desired_kl = self.args.desired_kl
+        if self.args.anneal_kl:
+            desired_kl *= 1 - self.global_step / self.args.total_steps
+        if kl > 2 * desired_kl:
             self.learning_rate = max(1e-5, self.learning_rate / 1.5)
-        elif kl < self.args.desired_kl / 2:
+        elif kl < desired_kl / 2:
             self.learning_rate = min(1e-2, self.learning_rate * 1.5)
         return parts
 

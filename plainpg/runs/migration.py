@@ -27,10 +27,10 @@ UNSAID_ARGS = {"norm_activation": "relu", "action_masks": False}  # what a run o
 UNSAID_IN_3: dict[str, dict] = {"ppo_continuous": {"optimizer": "adam"}, "ppo_discrete": {"min_adv_std": 0.0}}
 # How the hash of each released script begins, from format 3 on. Its successor computes what it did.
 RELEASED = {
-    "pg_reinforce.py": ["1229942f0349", "7c1f8d344e83"],
-    "pg_a2c.py": ["2827ad71caa0", "d9c20371994a"],
-    "ppo_discrete.py": ["41b64a4bb532", "9e1a8e51e27e"],
-    "ppo_continuous.py": ["447355b2b565", "fa71c7906215"],
+    "pg_reinforce.py": ["1229942f0349", "7c1f8d344e83", "97b2a757c103"],
+    "pg_a2c.py": ["2827ad71caa0", "d9c20371994a", "2e39fb2ec23b"],
+    "ppo_discrete.py": ["41b64a4bb532", "9e1a8e51e27e", "67c6e448e048"],
+    "ppo_continuous.py": ["447355b2b565", "fa71c7906215", "01130de41288"],
 }
 
 
@@ -147,6 +147,8 @@ def from_format_2(old: dict, folder: Path) -> dict:
 
 def from_format_3(old: dict) -> dict:
     config, agent = {"typed": ()} | UNSAID_IN_3.get(old["algorithm"], {}) | old["config"], dict(old["agent"])
+    if "desired_kl" in config:  # the robot example's
+        config.setdefault("anneal_kl", False)
     if "optimizers" in agent:  # the name was then free for a user's own
         agent["own_optimizers"] = agent.pop("optimizers")
     if "optimizer" in agent:

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict
-from helpers import metrics, read_json, scores
+from helpers import ROOT, metrics, read_json, scores
 from pytest import approx
 from toy_simulators import LIMIT
 
 from examples import export, ppo_robot
+from plainpg.runs import migration
 
 SIZES = "--num-envs 8 --num-steps 8 --actor-layers 16 --critic-layers 16 --eval-episodes 8 --run-dir run".split()
 
@@ -40,13 +41,27 @@ def test_its_export_takes_the_actors_group_alone():
     assert session.run(None, {"obs.actor": np.float32([[2]])})[0][0] == approx(agent.predict({"actor": [2]}), abs=1e-5)
 
 
-@pytest.mark.parametrize(("share", "factor"), [(2.1, 1 / 1.5), (1, 1), (0.4, 1.5), (0, 1)])
-def test_the_rate_adapts_to_the_kl(share, factor):
-    agent = ppo_robot.Agent(Dict(actor=Box(0, 1, (1,))), Box(-1, 1, (1,)), ppo_robot.Args(learning_rate=1e-3))
-    parts = {"losses/approx_kl": torch.tensor(share * agent.args.desired_kl)}
-    agent.loss = lambda batch: (agent.model.head.log_std.sum(), parts)
+def rate_after(kl, progress=0, **changes):
+    """As a share of the rate before, where the desired KL is 0.01."""
+    agent = ppo_robot.Agent(Dict(actor=Box(0, 1, (1,))), Box(-1, 1, (1,)), ppo_robot.Args(**changes))
+    agent.global_step = int(progress * agent.args.total_steps)
+    agent.loss = lambda batch: (agent.model.head.log_std.sum(), {"losses/approx_kl": torch.tensor(kl)})
     agent.gradient_step(None)
-    assert agent.learning_rate == approx(1e-3 * factor)
+    return agent.learning_rate / agent.args.learning_rate
+
+
+@pytest.mark.parametrize(("kl", "factor"), [(0.021, 1 / 1.5), (0.01, 1), (0.004, 1.5), (0, 1)])
+def test_the_rate_adapts_to_the_kl(kl, factor):
+    assert rate_after(kl) == approx(factor)
+    assert rate_after(kl / 4, progress=0.75) == approx(factor)
+    assert rate_after(kl, progress=0.75, anneal_kl=False) == approx(factor)
+
+
+@pytest.mark.parametrize(("own", "expected"), [({}, None), ({"desired_kl": 0.01}, False)])
+def test_a_run_of_format_3_keeps_its_desired_kl(own, expected):
+    saved = torch.load(ROOT / "tests/fixtures/format-3/ppo_continuous/checkpoint.pt")
+    saved["config"] |= own
+    assert migration.from_format_3(saved)["config"].get("anneal_kl") is expected
 
 
 def test_a_task_of_no_installed_simulator_is_refused():
