@@ -30,8 +30,9 @@ NAMES = {
     "sb3": {"ppo_continuous": "SB3 PPO", "ppo_discrete": "SB3 PPO", "pg_a2c": "SB3 A2C"},
     "zoo": {"ppo_continuous": "Zoo PPO", "ppo_discrete": "Zoo PPO"},
 }
-SEEDS = {"ours": range(71, 74), "sb3": range(31, 34), "zoo": range(31, 34)}
-OWN_SEEDS = {"pg_a2c": range(61, 66), "pg_reinforce": range(51, 56)}  # in place of the side's
+SEEDS = {"ours": range(91, 94), "sb3": range(31, 34), "zoo": range(31, 34)}
+# In place of the side's:
+OWN_SEEDS = {"ppo_discrete": range(71, 74), "pg_a2c": range(61, 66), "pg_reinforce": range(51, 56)}
 
 
 def budget(env_id: str) -> int:
