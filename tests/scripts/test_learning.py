@@ -304,7 +304,7 @@ def test_reinforce_counts_every_simulator_step():
 @pytest.mark.slow
 def test_the_defaults_climb_out_of_the_valley_where_standing_still_is_cheapest():
     """Only the goal pays, so a return above 0 has reached it."""
-    options = {"env_id": "MountainCarContinuous-v0", "total_timesteps": 100_000, "anneal_lr": False, "eval_episodes": 2}
+    options = {"env_id": "MountainCarContinuous-v0", "total_timesteps": 300_000, "eval_every": 0, "eval_episodes": 2}
     ppo_continuous.train(ppo_continuous.Args(run_dir="run", **options))
     assert read_json("run/summary.json")["eval_return"] > 80
 
