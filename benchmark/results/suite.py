@@ -31,8 +31,6 @@ NAMES = {
     "zoo": {"ppo_continuous": "Zoo PPO", "ppo_discrete": "Zoo PPO"},
 }
 SEEDS = {"ours": range(91, 94), "sb3": range(31, 34), "zoo": range(31, 34)}
-# In place of the side's:
-OWN_SEEDS = {"ppo_discrete": range(71, 74), "pg_a2c": range(61, 66), "pg_reinforce": range(51, 56)}
 
 
 def budget(env_id: str) -> int:
@@ -60,7 +58,7 @@ def main(argv: list[str]) -> int:
             continue
         name, (path, flags) = NAMES[side][script], program(side, script)
         for env_id in [x for x in ENVS[script] if x in (args.env_ids or [x])]:
-            seeds = [str(seed) for seed in OWN_SEEDS.get(name, SEEDS[side]) if (name, env_id, seed) not in done]
+            seeds = [str(seed) for seed in SEEDS[side] if (name, env_id, seed) not in done]
             if not seeds or (side == "zoo" and env_id in UNTUNED):
                 continue
             out, steps = args.out / f"{name} {env_id}", round(args.scale * budget(env_id))

@@ -193,7 +193,6 @@ def test_an_edit_to_a_script_that_is_imported_through_an_example_makes_new_runs_
 def test_the_suite_keeps_each_sides_runs_and_does_not_repeat_them(stub, monkeypatch):
     pytest.importorskip("stable_baselines3")
     monkeypatch.setattr(suite, "SEEDS", {"ours": [31], "sb3": [31], "zoo": [31]})
-    monkeypatch.setattr(suite, "OWN_SEEDS", {})
     monkeypatch.setattr(suite, "ENVS", {"ppo_discrete": ["Taxi-v4"]})
     argv = ["--archive", "kept.jsonl", "--scale", "0.014"]
     assert suite.main([*argv, "--sides", "zoo"]) == 0 and not Path("kept.jsonl").exists()  # it has nothing for Taxi
