@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,7 @@ from typing import NamedTuple
 
 from ..sweep.code import find_script
 from ..sweep.jobs import ONE_THREAD
+from . import launcher
 
 ONE_JAX_THREAD = {"XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"}
 
@@ -70,19 +70,16 @@ def measure(side: str, script: str, settings: dict, most_seconds: int = 0) -> di
     imports = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]  # for an example
     env = os.environ | ONE_THREAD | ONE_JAX_THREAD | {"PYTHONPATH": os.pathsep.join(imports)}
 
-    def limit() -> None:
-        signal.alarm(most_seconds)
+    def pin() -> None:
         if side == "sbx" and hasattr(os, "sched_setaffinity"):  # JAX starts threads whatever it is told
             os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+    with tempfile.TemporaryDirectory() as folder:
         argv = command(side, script, {"eval_every": 0, "eval_episodes": 0, "run_dir": folder} | settings)
-        with subprocess.Popen(argv, stdout=log, stderr=log, env=env, preexec_fn=limit) as run:
-            _, status, usage = os.wait4(run.pid, 0)
-        log.seek(0)
-        if "training is eager" in (said := log.read()) or status:
-            raise ValueError(f"{side} failed on {settings['env_id']}:\n{said[-2000:]}")
+        argv = [sys.executable, launcher.__file__, str(most_seconds), *argv]
+        run = subprocess.run(argv, capture_output=True, text=True, env=env, preexec_fn=pin, check=False)
+        if "training is eager" in run.stderr or run.returncode:
+            raise ValueError(f"{side} failed on {settings['env_id']}:\n{run.stderr[-2000:]}")
         summary = json.loads(Path(folder, "summary.json").read_text())
-    speed, peak = summary["global_step"] / summary["train_seconds"], usage.ru_maxrss
-    peak_mib = peak / (2**20 if sys.platform == "darwin" else 2**10)
-    return {"steps/s": speed, "compile s": summary.get("compile_seconds", 0), "peak MiB": peak_mib}
+    speed = summary["global_step"] / summary["train_seconds"]
+    return {"steps/s": speed, "compile s": summary.get("compile_seconds", 0), "peak MiB": float(run.stdout)}

@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import sys
 
 import pytest
 import torch
@@ -41,6 +42,25 @@ def test_a_measurement_has_its_figures(side):
         pytest.importorskip("stable_baselines3")
     result = speed.measure(side, "pg_a2c", speed.WORKS["a2c-cartpole"].settings | {"total_timesteps": 80, "seed": 1})
     assert all(0 < result[key] < math.inf for key in ("steps/s", "peak MiB"))
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """A side that holds so many MiB, and then sleeps so many seconds."""
+    code = """import json, sys, time
+held = b"x" * (int(sys.argv[1]) << 20)
+time.sleep(int(sys.argv[2]))
+open(sys.argv[3] + "/summary.json", "w").write(json.dumps({"global_step": 1, "train_seconds": 1}))"""
+    monkeypatch.setattr(works, "command", lambda _, __, x: [sys.executable, "-c", code, *x["does"], x["run_dir"]])
+
+
+def test_the_peak_memory_is_the_sides_own_and_not_the_benchmarks(stand_in):
+    assert 50 < works.measure("ours", "", {"does": ["50", "0"]})["peak MiB"] < 100  # this process has torch in it
+
+
+def test_a_side_that_runs_out_of_time_is_an_error(stand_in):
+    with pytest.raises(ValueError, match="(?s)ours failed on Slow-v0.*timed out"):
+        works.measure("ours", "", {"does": ["0", "60"], "env_id": "Slow-v0"}, 1)
 
 
 def test_sb3_is_evaluated_on_observations_normalised_as_in_its_training(monkeypatch):
