@@ -36,11 +36,9 @@ def fingerprint(*methods: Callable) -> str:
 class Compilation:
     def __init__(self, agent: Agent) -> None:
         began = time.perf_counter()
-        self.loss: Callable | None = torch.compile(
-            type(agent).loss
-        )  # this loads the compiler. None once it has failed.
-        self.whole: WholeStep | None = WholeStep()
-        self.seconds = time.perf_counter() - began
+        self.loss: Callable | None = torch.compile(type(agent).loss)  # None once it has failed
+        self.whole: WholeStep | None = WholeStep()  # likewise
+        self.seconds = time.perf_counter() - began  # of loading the compiler, so far
         self.sizes: set[int] = set()  # torch compiles for the first size of batch, then once for all others
 
     def is_new(self, batch: Batch) -> bool:
