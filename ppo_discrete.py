@@ -22,18 +22,18 @@ import os
 import random
 import re
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing
-from dataclasses import asdict, dataclass, field
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from dataclasses import asdict, dataclass, field, fields
 from fractions import Fraction
 from hashlib import sha256
 from importlib import import_module
 from inspect import signature
 from itertools import pairwise, zip_longest
 from pathlib import Path
+from time import perf_counter
 from types import SimpleNamespace
-from typing import Literal, cast
+from typing import Literal, Self, cast
 
 import gymnasium as gym
 import numpy as np
@@ -59,9 +59,25 @@ ALGORITHM = "ppo_discrete"  # marks its checkpoints
 
 
 # ---- Arguments ----
+CLASSIC = {  # where the settings of CleanRL's ppo.py differ from ours
+    "learning_rate": 2.5e-4,
+    "num_envs": 4,
+    "num_minibatches": 4,
+    "update_epochs": 4,
+    "gamma": 0.99,
+    "recompute_advantages": False,
+    "clip_vloss": True,
+    "critic_norm": False,
+    "min_adv_std": 0.0,
+    "norm_obs": False,
+    "norm_reward": False,
+}
+
+
 @dataclass
 class Args(Flags):  # the package's flags are for video, workers, wrappers and the like
     # Algorithm
+    classic: bool = False  # make CleanRL's settings the defaults; any other flag still counts
     total_timesteps: int = 500_000  # env steps to train for, summed over the envs
     learning_rate: float = 1e-3  # the optimiser's step size
     critic_learning_rate: float | None = None  # the critic's, if it should differ
@@ -97,6 +113,7 @@ class Args(Flags):  # the package's flags are for video, workers, wrappers and t
     native_envs: bool = False  # use the env's own vector implementation
     obs_encoding: Literal["auto", "flat", "image"] = "auto"  # whether to read a Box as an image
     norm_obs: bool = True  # standardise observations, other than large images
+    freeze_obs_norm: bool = False  # hold their statistics as they are, as fine-tuning may need
     norm_reward: bool = True  # scale returns to a size of 1; logs keep the env's units
     action_masks: bool = True  # if the env offers a mask of discrete actions, take only those that it allows
 
@@ -119,8 +136,18 @@ class Args(Flags):  # the package's flags are for video, workers, wrappers and t
     wandb_entity: str | None = None  # the W&B user or team
     wandb_group: str | None = None  # by default one for each setting
     typed: tyro.conf.Suppress[tuple[str, ...]] = ()  # no flag: the fields that the command line named
+    preset: tyro.conf.Suppress[dict] = field(default_factory=dict)  # no flag: the defaults that `classic` brought
+
+    def __new__(cls, *_: object, **given: object) -> Self:
+        args = super().__new__(cls)
+        vars(args)["unsaid"] = CLASSIC.keys() - given  # only here can a field that was given be told from its default
+        return args
 
     def __post_init__(self) -> None:
+        if self.classic:
+            self.preset = CLASSIC
+            for name in vars(self)["unsaid"]:
+                setattr(self, name, CLASSIC[name])
         if additions:
             super().__post_init__()  # checks the range of each flag
         require(self.num_envs > 0, "--num-envs must be at least 1.")
@@ -250,7 +277,13 @@ def compute_loss(policy: "Policy", value: Tensor, batch: Batch, args: Args) -> t
 class Agent:
     """Call `act` and `observe` in turn, and `update` now and then. Whatever you set on it is saved with it."""
 
-    UNSAVED = tuple("observation_space action_space args device encode envs run_dir rollout awaiting latest".split())
+    UNSAVED = tuple(
+        "observation_space action_space args first_args device encode envs run_dir rollout awaiting latest".split()
+    )
+    # These `args` may not change in the course of a run. A change to any other counts from then on.
+    READ_ONCE = """learning_rate critic_learning_rate optimizer std_rate num_envs actor_layers critic_layers
+        shared_layers activation critic_norm norm_activation init_log_std action_limit env_id env_kwargs env_wrappers
+        max_episode_steps native_envs obs_encoding norm_obs seed cuda device classic""".split()
     envs: "Envs"  # those that `train` steps
     run_dir: Path
 
@@ -258,10 +291,14 @@ class Agent:
         self.observation_space = observation_space
         self.action_space = action_space
         self.args = args
+        self.first_args = copy.deepcopy(args)
         self.device = torch.device(args.device or ("cuda" if args.cuda and torch.cuda.is_available() else "cpu"))
         self.encode = make_encoder(observation_space, args)
         seed_torch(derive_seed(args.seed, "agent"), self.device)
-        self.model = (model or ActorCritic(observation_space, action_space, args)).to(self.device)
+        if model is None:
+            model = ActorCritic(observation_space, action_space, args)
+        torch.set_rng_state(vars(model).pop("random_state", torch.get_rng_state()))  # see `make_agent`
+        self.model = model.to(self.device)
         self.added = nn.ModuleList()  # by `learn`
         self.optimizers = [make_optimizer(self.groups(), args)]
         self.global_step = 0
@@ -291,7 +328,7 @@ class Agent:
         step = Batch(obs=self.encode(obs))
         step.first = step.obs.new_ones(step.obs.shape[0], dtype=torch.bool)
         if masks is not None:
-            step.allowed = read_masks(masks, cast(Tensor, self.model.head.options).to(step.obs.device))
+            step.allowed = read_masks(masks, self.model.head.options.to(step.obs.device))  # type: ignore[arg-type]
         return step
 
     def policy(self, step: Batch, training: bool) -> "Policy":
@@ -352,9 +389,8 @@ class Agent:
 
     def has_little_to_learn(self, steps: Batch) -> bool:
         """Once a task is solved, advantages are only the critic's errors, and many steps on those would undo it."""
-        if not (self.args.norm_reward and self.args.min_adv_std):
-            return False
-        return bool((steps.target - steps.old_value)[steps.live].std(correction=0) < self.args.min_adv_std)
+        raw_advantage = steps.target - steps.old_value  # `steps.advantage` may have been standardised
+        return self.args.norm_reward and bool(raw_advantage[steps.live].std(correction=0) < self.args.min_adv_std)
 
     def rewards(self, steps: Batch) -> Tensor:
         """The rewards to learn from, divided by the return's size so that one learning rate suits any env."""
@@ -380,17 +416,17 @@ class Agent:
     def estimate(self, steps: Batch, value: Tensor) -> None:
         """Set each step's `advantage`, and the critic's `target`."""
         next_value = self.next_values(steps, value, self.values)
-        steps.advantage = compute_gae(steps, value, next_value, self.args.gamma, self.args.gae_lambda)
-        steps.target = value + steps.advantage
-        if self.args.norm_adv:
-            steps.advantage = standardise(steps.advantage, steps.live)
+        raw_advantage = compute_gae(steps, value, next_value, self.args.gamma, self.args.gae_lambda)
+        steps.target = value + raw_advantage
+        steps.advantage = standardise(raw_advantage, steps.live) if self.args.norm_adv else raw_advantage
 
     def next_values(self, steps: Batch, value: Tensor, critic: Callable[[Batch], Tensor]) -> Tensor:
         """The values of `steps.next_obs`. Most are the following step's `obs`, and have been valued already."""
         differs = (steps.next_obs[:-1] != steps.obs[1:]).flatten(2).any(2)
-        unseen = torch.ones_like(steps.done)
+        unseen = torch.ones_like(steps.done)  # the last step has none to follow it
         unseen[:-1] = steps.done[:-1] | differs
-        next_value = value.roll(-1, dims=0)
+        next_value = torch.empty_like(value)
+        next_value[:-1] = value[1:]
         next_value[unseen] = self.scan(critic, Batch(obs=steps.next_obs[None, unseen]))[0]
         return next_value
 
@@ -403,16 +439,18 @@ class Agent:
             yield samples.map(torch.index_select, 0, part)  # as samples[part], but faster
 
     def gradient_step(self, batch: Batch) -> Parts:
-        compiled = additions.compiled(self) if additions else None  # None without --compile
-        if compiled and compiled.is_whole:  # only while this method, the clipping and the optimiser are unedited
-            return compiled.gradient_step(batch)
         for optimizer in self.optimizers:
             optimizer.zero_grad()
-        loss, parts = compiled.loss(batch) if compiled else self.loss(batch)
-        loss.backward()
-        parts["losses/grad_norm"] = self.clip_gradients()
+        find_gradients = additions.traced(self.find_gradients, self) if additions else self.find_gradients  # --compile
+        parts = find_gradients(self.loss, batch)
         for optimizer in self.optimizers:
             optimizer.step()
+        return parts
+
+    def find_gradients(self, loss_fn: Callable, batch: Batch) -> Parts:
+        loss, parts = loss_fn(batch)
+        loss.backward()
+        parts["losses/grad_norm"] = self.clip_gradients()
         return {name: self.tensor(x).detach() for name, x in parts.items()}
 
     def loss(self, batch: Batch) -> tuple[Tensor, Parts]:
@@ -430,17 +468,19 @@ class Agent:
         first, *others = self.all_groups()
         own = list(first["params"])
         for group in others:
-            if set(group["params"]).isdisjoint(self.model.parameters()):
-                nn.utils.clip_grad_norm_(group["params"], limit)
-            else:
+            of_model = set(self.model.parameters())
+            if any(p in of_model for p in group["params"]):
                 own += group["params"]
+            else:
+                nn.utils.clip_grad_norm_(group["params"], limit)
         return nn.utils.clip_grad_norm_(own, limit)
 
     def conclude(self, steps: Batch, history: list[Parts]) -> Metrics:
         """Gives the update's metrics. They leave the device only now, so that no gradient step waits."""
         self.latest = steps
-        if self.model.obs_normaliser:  # only now: the update had to see the observations as the acting policy did
-            self.model.obs_normaliser.update(steps.obs[steps.live])
+        refuse_ignored_changes(self)
+        if self.model.obs_normaliser and not self.args.freeze_obs_norm:
+            self.model.obs_normaliser.update(steps.obs[steps.live])  # only now, so the update saw them as acting did
         metrics = average(history)
         require(math.isfinite(sum(metrics.values())), f"NaN or infinite loss or gradient at step {self.global_step}.")
         target = steps.target[steps.live]
@@ -462,7 +502,7 @@ class Agent:
 
     def predict(self, obs: object, deterministic: bool = True, mask: object = None, first: bool = False) -> np.ndarray:
         masks = None if mask is None else [mask]
-        return cast(np.ndarray, self.predict_batch([obs], deterministic, masks, first))[0]
+        return self.predict_batch([obs], deterministic, masks, first)[0]  # type: ignore[return-value]
 
     def value(self, obs: object) -> float:
         """The discounted return the critic expects, in the env's reward units."""
@@ -479,15 +519,18 @@ class Agent:
 
     def groups(self) -> list[dict]:
         """The model's parameters and their rates, as any optimiser takes them."""
-        trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        apart = []
-        if self.args.critic_learning_rate is not None:
-            critic = [trained.pop(name) for name in list(trained) if name.startswith("critic.")]
-            apart.append({"params": critic, "lr": self.args.critic_learning_rate})
-        return [{"params": list(trained.values()), "lr": self.args.learning_rate}, *apart]
+        trained = [p for p in self.model.parameters() if p.requires_grad]
+        if self.args.critic_learning_rate is None:
+            return [{"params": trained, "lr": self.args.learning_rate}]
+        critic = set(self.model.critic.parameters())
+        return [
+            {"params": [p for p in trained if p not in critic], "lr": self.args.learning_rate},
+            {"params": [p for p in trained if p in critic], "lr": self.args.critic_learning_rate},
+        ]
 
     def all_groups(self) -> list[dict]:
-        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        """Through `vars`, because torch would otherwise compile `clip_gradients` anew for each rate."""
+        return [group for optimizer in self.optimizers for group in vars(optimizer)["param_groups"]]
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -498,16 +541,21 @@ class Agent:
         self.optimizers[0] = optimizer
 
     def anneal(self, progress: float) -> None:
-        """Lower the rates linearly to zero, but for those that a scheduler has or that anything else has set."""
+        """Lower each group's rate linearly from its `full_lr` to zero, until anything else takes charge of it."""
         scheduled = [x.optimizer for x in vars(self).values() if isinstance(x, torch.optim.lr_scheduler.LRScheduler)]
+        news = ""
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
+                our_rate = group.get("annealed_lr", group["lr"])  # as we last set it, or None once it is not ours
                 has_scheduler = optimizer in scheduled or "initial_lr" in group  # most leave that mark
-                was_set = group["lr"] != group.get("annealed_lr", group["lr"])
-                if not (has_scheduler or was_set):
-                    group.setdefault("full_lr", group["lr"])
-                    group["lr"] = group["full_lr"] * (1 - progress)
+                if group["lr"] == our_rate and not has_scheduler:
+                    group["lr"] = group.setdefault("full_lr", our_rate) * (1 - progress)
                     group["annealed_lr"] = group["lr"]
+                elif our_rate is not None:
+                    group["annealed_lr"] = None
+                    news = f"From step {self.global_step:,}, --anneal-lr leaves to your code the rate that it sets."
+        if news:
+            tqdm.write(news)
 
     @property
     def learning_rate(self) -> float:
@@ -515,11 +563,12 @@ class Agent:
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
-        """Other groups, such as the critic's, keep their proportion to the first. Annealing stops."""
+        """Other groups, such as the critic's, keep their proportion to the first. It ends annealing, which says so."""
         first, *others = self.all_groups()
         for group in (first, *others):
             group.setdefault("full_lr", group["lr"])
-            group["annealed_lr"] = None
+            if group.get("annealed_lr", 0) is not None:
+                group["annealed_lr"] = math.nan  # equal to no rate, so `anneal` sees a change
         first["lr"] = float(rate)
         if first["full_lr"]:
             for group in others:
@@ -627,7 +676,8 @@ class Normaliser(nn.Module):
         self.count: Tensor = nn.Buffer(torch.tensor(0))
 
     def forward(self, x: Tensor) -> Tensor:
-        std = self.std.masked_fill(self.std.logical_not(), 0.1)  # for an input that has never varied
+        # An input that has never varied has no std. With 0.1, its rounding stays small and its first change stands out.
+        std = self.std.masked_fill(self.std.logical_not(), 0.1)
         return (x - self.mean).div_(std).clamp_(-self.clip, self.clip).float()
 
     def update(self, x: Tensor) -> None:
@@ -742,7 +792,7 @@ def masked(policy: Policy, step: Batch) -> Policy:
 
 
 def make_optimizer(groups: list[dict], args: Args) -> torch.optim.Optimizer:
-    return torch.optim.Adam(groups, eps=1e-5, fused=True)
+    return torch.optim.Adam(groups, args.learning_rate, eps=1e-5, fused=True)
 
 
 # ---- Environments ----
@@ -789,12 +839,14 @@ def make_encoder(space: Space, args: Args) -> Encoder:
     return Encoder(space, args)
 
 
-def is_image(box: spaces.Box, encoding: str) -> bool:
+def is_image(box: spaces.Box, encoding: str, least_side: int = 8, camera_side: int = 36) -> bool:
+    """Bytes or bits from `least_side` up. Other numbers need channels, and a bound or the size of a camera's frame."""
     side = max((min(pair) for pair in pairwise(box.shape)), default=0)
     if encoding != "auto":
         return encoding != "flat" and side > 0
-    is_table = len(box.shape) == 2 or (side < 36 and not 0 < box.high.max() < 1e18)  # no channels, or no bound
-    return side >= 8 and (box.dtype in (np.uint8, bool) or not is_table)
+    is_bounded = 0 < box.high.max() < 1e18  # a larger bound stands for none
+    is_picture = len(box.shape) > 2 and (is_bounded or side >= camera_side)
+    return side >= least_side and (box.dtype in (np.uint8, bool) or is_picture)
 
 
 class Envs:
@@ -828,6 +880,7 @@ class Envs:
         self.obs = [obs for obs, _ in starts]
         self.infos = [info for _, info in starts]
         self.starting = [True] * self.num_envs
+        require(self.envs[0].action_space == self.action_space, "A reset changed the action space. Reset in make_env.")
 
     def masks(self) -> Extra:
         """The actions that each env allows, if it says."""
@@ -857,7 +910,8 @@ class Envs:
             info = dict(info)
             score = env.get_wrapper_attr("episode_score")
             self.obs[i], self.infos[i] = env.reset()
-            if env.get_wrapper_attr("episode_score") is not score:  # if it is, a life was lost and the game goes on
+            # A reset that reaches the Scorer makes a new score. After a lost life, a wrapper keeps it from doing so.
+            if env.get_wrapper_attr("episode_score") is not score:
                 self.ended.append(score | {"step": self.global_step, "info": info})
         return reward, obs, bool(terminated), bool(truncated), info
 
@@ -956,10 +1010,18 @@ def evaluate(agent: Agent, env: gym.Env | Envs, episodes: int, seed: int, determ
 
 
 # ---- Logs and checkpoints ----
-FORMAT_VERSION = 4
-SCRIPT = {"script": Path(__file__).name, "script_hash": sha256(Path(__file__).read_bytes()).hexdigest()}
+FORMAT_VERSION = 5
+SOURCE = Path(__file__).read_bytes()
+SCRIPT = {"script": Path(__file__).name, "script_hash": sha256(SOURCE).hexdigest()}
 FREE = "resume run_dir typed cuda device track".split()  # these change nothing that is learnt, so a resume may
-SECRET = r"(?i)(token|secrets?|passw\w+|passphrase|credentials?|auth(orization)?|(api|access|secret|private).?keys?)':"
+SECRET = r"""(?xi)
+    (token|secret|passw(or)?d|passphrase|credential|auth(orization)?|(api|access|secret|private|license).?keys?
+        |(?<!obs)(?<!sort|info|goal)(?<!state|image)(?<!observation)[-_?&]key(?!s))  # such a name,
+    (?!(?<=token)s\W+\d)s?  # but not a count such as max_tokens=5,
+    (['"]?\s*[=:]|['"],(?=\s*['"][^'"]*['"][])]))\s*  # as in name=, 'name': or the pair ('name', 'value'),
+    (?!\s|None|True|False|''|""|\(\)|\[\]|\{\})  # with a value;
+    |://[^/\s@]+@  # or a URL with a login
+"""
 
 
 class Run:
@@ -983,7 +1045,7 @@ class Run:
         blank = dict(seconds=0.0, episodes=0, rows=0, recent=[], unlogged=[], to_evaluate={}, summary={"warnings": []})
         self.progress = SimpleNamespace(**self.saved.get("progress", blank))
         self.last_step = agent.global_step
-        self.began = time.perf_counter()
+        self.began = perf_counter()
 
     def start(self, cleanup: ExitStack) -> None:
         """All that may refuse the run comes before anything is written."""
@@ -1001,7 +1063,7 @@ class Run:
         self.open_logs(cleanup)
         if self.extras:
             self.extras.start()
-        self.began = time.perf_counter() - self.progress.seconds
+        self.began = perf_counter() - self.progress.seconds
         if self.progress.to_evaluate:  # it was stopped in the course of that
             self.report(self.progress.to_evaluate)
 
@@ -1036,10 +1098,12 @@ class Run:
         return run
 
     def open_logs(self, cleanup: ExitStack) -> None:
-        self.dir.mkdir(parents=True, exist_ok=True)
+        (self.dir / "source").mkdir(parents=True, exist_ok=True)
         log = self.dir / "metrics.jsonl"
         log.touch(exist_ok=bool(self.saved))  # of two runs that start together, the second fails here
         self.save("checkpoint.pt")
+        if not self.saved:
+            self.write(f"source/{SCRIPT['script']}", SOURCE)
         self.write("config.json", json.dumps(self.config, indent=2, default=str).encode())
         rows = log.read_bytes().splitlines()[: self.progress.rows]  # a killed run may have logged past its checkpoint
         self.write(log.name, b"".join(row + b"\n" for row in rows))
@@ -1050,7 +1114,7 @@ class Run:
 
     def record(self, metrics: Metrics) -> None:
         agent = self.agent
-        if self.last_step == 0 and agent.latest:  # once
+        if agent.latest and (self.last_step == 0 or self.due(agent.args.log_every)):
             require_one_critic(agent, agent.latest[0])
         episodes = agent.envs.ended
         agent.envs.ended = []
@@ -1058,7 +1122,7 @@ class Run:
         has_news = self.extras is not None and self.extras.record(metrics, episodes)
         if agent.args.eval_episodes and self.due(agent.args.eval_every):
             self.progress.to_evaluate = metrics
-            self.progress.seconds = time.perf_counter() - self.began
+            self.progress.seconds = perf_counter() - self.began
             self.save("checkpoint.pt")  # first, because the evaluation env may fail
         self.report(metrics, has_news)
         agent.latest = None  # the next rollout needs the memory
@@ -1080,16 +1144,16 @@ class Run:
         args = self.agent.args
         names = set(metrics)
         if self.progress.to_evaluate:
-            if self.due(0):  # the most likely action alone can get stuck
+            if self.agent.global_step >= args.total_steps:  # at the end, as the most likely action alone can get stuck
                 metrics["eval/return_sampled"] = self.evaluate(self.eval_env_fn, args, deterministic=False)
             metrics["eval/return"] = self.evaluate(self.eval_env_fn, args, args.eval_deterministic)
             self.progress.to_evaluate = {}
         with self.extras.reviewing(metrics) if self.extras else ExitStack():  # holds an exception until we have saved
             if self.on_iteration:
                 self.on_iteration(self.agent, metrics)
-        self.progress.seconds = time.perf_counter() - self.began
+        self.progress.seconds = perf_counter() - self.began
         row = {}
-        if has_news or set(metrics) != names or self.due(args.log_every):
+        if has_news or set(metrics) != names or self.due(args.log_every):  # a new name is a result that cannot wait
             row = self.log(metrics)
         if self.due(args.checkpoint_every):
             self.save("checkpoint.pt")
@@ -1106,11 +1170,11 @@ class Run:
         return step >= self.agent.args.total_steps or (every > 0 and step // every > self.last_step // every)
 
     def evaluate(self, env_fn: Function, args: Args, deterministic: bool) -> float:
-        began = time.perf_counter()
+        began = perf_counter()
         seed = derive_seed(args.seed, "evaluation")
         with own_streams(seed, self.agent.device), closing(make_envs(env_fn, args, training=False)) as envs:
             returns = evaluate(self.agent, envs, args.eval_episodes, seed, deterministic)
-        self.began += time.perf_counter() - began  # off the training clock
+        self.began += perf_counter() - began  # off the training clock
         return float(np.mean(returns))
 
     def log(self, metrics: Metrics) -> Metrics:
@@ -1138,11 +1202,12 @@ class Run:
     def save(self, name: str) -> None:
         if not self.agent.args.save_model:
             return
+        extras = self.extras.states() if self.extras else {"probe": probe(self.agent, self.agent.envs.obs[:4])}
         checkpoint = {
             "format_version": FORMAT_VERSION,
             "algorithm": ALGORITHM,
             "global_step": self.agent.global_step,
-            "extras": pack(self.extras.states() if self.extras else {}),
+            "extras": pack(extras),
             "config": pack(self.config),
             "progress": pack(vars(self.progress)),
             "spaces": pack((self.agent.observation_space, self.agent.action_space)),
@@ -1176,10 +1241,9 @@ def settle_args(given: Args, functions: dict) -> tuple[Args, dict]:
         take_saved_args(args, saved["config"])
     if additions:
         return args.completed(given, saved, read_checkpoint)  # with --init-from, and checked against this machine
-    require(not saved.get("extras"), f"Resuming a run that had the package {NEEDS_PACKAGE}")
+    require("surroundings" not in saved.get("extras", ()), f"Resuming a run that had the package {NEEDS_PACKAGE}")
     require(not isinstance(functions["eval_env_fn"], dict), f"A dict as eval_env_fn {NEEDS_PACKAGE}")
-    has_secret = re.search(SECRET + r"|://\S+:\S+@", str(args.env_kwargs))
-    require(not has_secret, f"Keeping a secret in --env-kwargs out of the logs {NEEDS_PACKAGE}")
+    require(not re.search(SECRET, str(asdict(args))), f"Keeping a flag's secret out of the logs {NEEDS_PACKAGE}")
     return args, saved
 
 
@@ -1205,8 +1269,13 @@ def make_agent(given: tuple[Space, Space], args: Args, functions: dict, saved: d
     require(not missing, f"This run was given {missing}. Use its own program, or pass the same again from Python.")
     torch.set_num_threads(int(os.getenv("OMP_NUM_THREADS", 1)))
     torch.backends.cudnn.deterministic = args.torch_deterministic
-    model = functions["model_fn"](*given, args) if functions["model_fn"] else None
+    model = None
+    if functions["model_fn"]:
+        seed_torch(derive_seed(args.seed, "agent"), CPU)
+        model = functions["model_fn"](*given, args)
+        model.random_state = torch.get_rng_state()  # the agent goes on from it, as after making the model itself
     agent = (functions["agent_fn"] or Agent)(*given, args, model)
+    require(not agent.global_step, "agent_fn must make a new agent. To go on from a run, give --resume or --init-from.")
     if args.cuda and not args.device and not torch.cuda.is_available():
         print("--cuda: no GPU is available, so this runs on the CPU.")
     if saved:
@@ -1214,16 +1283,49 @@ def make_agent(given: tuple[Space, Space], args: Args, functions: dict, saved: d
         if additions:
             additions.restore(agent, saved, SCRIPT)  # if the weights compute here what they did in training
         else:
-            is_own = saved["config"]["script_hash"] == SCRIPT["script_hash"]
-            require(is_own, f"Another script, or another version of {saved['config']['script']}, trained this run.")
-            agent.load_state_dict(saved["agent"])
+            restore(agent, saved)
     return agent
+
+
+def restore(agent: Agent, saved: dict) -> None:
+    before = saved["extras"]["probe"]
+    try:
+        agent.load_state_dict(saved["agent"])
+        torch.testing.assert_close(probe(agent, before["obs"])["outputs"], before["outputs"], rtol=1e-3, atol=1e-3)
+    except (AssertionError, AttributeError, RuntimeError):
+        raise UserError(f"This run's weights do not fit. Open it with its source/{saved['config']['script']}") from None
+
+
+@torch.no_grad()
+def probe(agent: Agent, obs: list) -> dict:
+    """What the weights compute for some observations. A checkpoint holds no code, so it knows its script by this."""
+    with own_streams(0, agent.device), agent.eval_mode():
+        step = agent.new_step(obs, None)
+        policy = agent.policy(step, training=False)
+        mode = policy.mode()
+        action = mode if mode.is_floating_point() else 0 * mode  # a tie between discrete ones may go either way
+        outputs = [policy.log_prob(action), agent.model.head.to_env(action)]
+        with suppress(RuntimeError):  # a critic of your own may need more than the observation
+            outputs.append(agent.model.value(agent.tensor(step.obs)))
+    return {"obs": obs, "outputs": [x.cpu().double() for x in outputs]}
 
 
 def require_spaces(agent: Agent, given: Sequence[Space]) -> None:
     own = (agent.observation_space, agent.action_space)
     fits = own == tuple(given) and str(own) == str(tuple(given))  # a Dict's keys must be in the same order too
     require(fits, "The env's spaces or their bounds are not those that the policy was made for. Use its own env.")
+
+
+def refuse_ignored_changes(agent: Agent) -> None:
+    for name in agent.READ_ONCE:
+        if getattr(agent.args, name, None) != getattr(agent.first_args, name, None):
+            raise UserError(f"agent.args.{name} is read only once. Give it at the start, or set agent.learning_rate.")
+    for optimizer in agent.optimizers:  # a group's own rate would outrank the one in AdamW(agent.groups(), lr=...)
+        group = optimizer.param_groups[0]
+        rate = optimizer.defaults.get("lr")
+        is_outranked = group.get("initial_lr", group.get("full_lr", group["lr"])) == agent.args.learning_rate != rate
+        is_given = all(rate is not default for default in type(optimizer).__init__.__defaults__ or ())
+        require(not (is_outranked and is_given), "agent.groups() outranks the optimiser's `lr`. Give --learning-rate.")
 
 
 @torch.no_grad()
@@ -1273,8 +1375,8 @@ def pack(x: object) -> object:
             return {"<state>": pack(x.state_dict())}
         case Space():
             kind = next(kind for kind in SPACE_ARGUMENTS if isinstance(x, getattr(spaces, kind)))
-            fields = vars(x) | {"dtype": str(x.dtype)}
-            return {"<space>": kind} | {name: pack(fields[name]) for name in SPACE_ARGUMENTS[kind].split()}
+            values = vars(x) | {"dtype": str(x.dtype)}
+            return {"<space>": kind} | {name: pack(values[name]) for name in SPACE_ARGUMENTS[kind].split()}
         case Tensor():
             return x.detach().to("cpu", copy=True)
         case np.ndarray() if x.dtype.kind in "biuf":
@@ -1297,12 +1399,12 @@ def unpack(saved: object, current: object = None, device: str | torch.device = "
     """Undo `pack`. A module or a parameter is filled in place, because an optimiser refers to it."""
     match saved:
         case {"<state>": state}:
-            cast(nn.Module, current).load_state_dict(cast(dict, unpack(state)))  # or an optimiser, say
+            current.load_state_dict(unpack(state))  # type: ignore[attr-defined]
             return current
         case {"<space>": "Dict", "spaces": parts}:
-            return spaces.Dict(cast(dict, unpack(parts)), sort_keys=False)
+            return spaces.Dict(unpack(parts), sort_keys=False)  # type: ignore[arg-type]
         case {"<space>": kind, **arguments}:
-            return getattr(spaces, kind)(**cast(dict, unpack(arguments)))
+            return getattr(spaces, kind)(**unpack(arguments))  # type: ignore[arg-type]
         case Tensor() if isinstance(current, Tensor) and current.requires_grad:
             current.data.copy_(saved)
             return current
@@ -1367,12 +1469,10 @@ def read_info(infos: Extra, *keys: str) -> Tensor:
 
 
 def boxes(space: Space) -> list[spaces.Box]:
-    match space:
-        case spaces.Dict():
-            return [box for part in space.values() for box in boxes(part)]
-        case spaces.Tuple():
-            return [box for part in space for box in boxes(part)]
-    return [space] if isinstance(space, spaces.Box) else []
+    if isinstance(space, spaces.Box):
+        return [space]
+    parts = space.values() if isinstance(space, spaces.Dict) else getattr(space, "spaces", ())  # or a Tuple's
+    return [box for part in parts for box in boxes(part)]
 
 
 def finest_float(args: Args) -> torch.dtype:
@@ -1424,6 +1524,9 @@ def parse_args(words: list[str], args_type: type[Args]) -> Args:
     require(isinstance(args.env_kwargs, dict), """--env-kwargs takes a JSON dict, such as '{"g": 15}'.""")
     flags = [word for word in words if word.startswith("--")]
     args.typed = tuple(re.sub("^--(no[-_])?|=.*", "", flag).replace("-", "_") for flag in flags)
+    if args.classic:  # tyro gives every field, so make them again without those that were not typed
+        untyped = CLASSIC.keys() - args.typed
+        return args_type(**{x.name: getattr(args, x.name) for x in fields(args) if x.name not in untyped})
     return args
 
 

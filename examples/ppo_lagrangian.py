@@ -34,7 +34,7 @@ class Args(ppo.Args):
     eval_deterministic: bool = False  # the limit binds the sampled actions, so evaluate those
     eval_episodes: int = 50  # episodes in an evaluation; their costs vary too much for ten to judge a policy
     cost_limit: float = 25.0  # the most that an episode may cost, on average
-    cost_target: float = 0.6  # aim at this share of the limit, because the cost swings around its aim
+    cost_target: float = 1.0  # aim at this share of the limit; less leaves a margin, and solves a stricter problem
     multiplier_rate: float = 0.02  # how fast the multiplier follows the excess cost
     multiplier_gain: float = 0.2  # how much the latest excess adds to it at once, which damps the swings
 

@@ -155,7 +155,8 @@ class Agent(ppo.Agent):
     def __init__(
         self, observation_space: Space, action_space: Space, args: ppo.Args, model: ppo.ActorCritic | None = None
     ):
-        model = model or ppo.ActorCritic(observation_space, action_space, args, make_head(action_space, args))
+        if model is None:
+            model = ppo.ActorCritic(observation_space, action_space, args, make_head(action_space, args))
         super().__init__(observation_space, action_space, args, model)
 
 

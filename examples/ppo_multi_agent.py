@@ -47,7 +47,7 @@ class Agent(ppo.Agent):
     """The script's, with a head for the Box and mixed actions that it lacks."""
 
     def __init__(self, observation_space: Space, action_space: Space, args: Args, model: ppo.ActorCritic | None = None):
-        if isinstance(action_space, spaces.Box | spaces.Dict | spaces.Tuple) and not model:
+        if isinstance(action_space, spaces.Box | spaces.Dict | spaces.Tuple) and model is None:
             head = make_head(action_space, args)  # type: ignore[arg-type]
             model = ppo.ActorCritic(observation_space, action_space, args, head)  # type: ignore[arg-type]
         super().__init__(observation_space, action_space, args, model)

@@ -81,7 +81,9 @@ class Agent(ppo.Agent):
     observation_space: spaces.Dict
 
     def __init__(self, observation_space: Space, action_space: Space, args: Args, model: Model | None = None) -> None:
-        super().__init__(observation_space, action_space, args, model or Model(observation_space, action_space, args))
+        if model is None:
+            model = Model(observation_space, action_space, args)
+        super().__init__(observation_space, action_space, args, model)
 
     def new_step(self, obs: ppo.Rows, masks: ppo.Extra) -> ppo.Batch:
         return super().new_step([self.filled(one) for one in obs] if isinstance(obs, list) else obs, masks)

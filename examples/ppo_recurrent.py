@@ -119,7 +119,9 @@ class Agent(Remembering):
     args: Args
 
     def __init__(self, observation_space: Space, action_space: Space, args: Args, model: Model | None = None):
-        super().__init__(observation_space, action_space, args, model or Model(observation_space, action_space, args))
+        if model is None:
+            model = Model(observation_space, action_space, args)
+        super().__init__(observation_space, action_space, args, model)
 
     def minibatches(self, samples: ppo.Batch, steps: ppo.Batch) -> Iterator[ppo.Batch]:
         """Batches of (L, S, ...) whole sequences. The shorter ones are padded with steps that are not `live`."""

@@ -117,7 +117,9 @@ class Agent(ppo_privileged.Agent):
     args: Args
 
     def __init__(self, observation_space: Space, action_space: Space, args: Args, model: Model | None = None) -> None:
-        super().__init__(observation_space, action_space, args, model or Model(observation_space, action_space, args))
+        if model is None:
+            model = Model(observation_space, action_space, args)
+        super().__init__(observation_space, action_space, args, model)
 
     def gradient_step(self, batch: ppo.Batch) -> ppo.Parts:
         parts = super().gradient_step(batch)

@@ -40,6 +40,8 @@ class Args(ppo.Args):
     def __post_init__(self) -> None:
         super().__post_init__()
         ppo.require(min(self.window - 1, self.depth, self.heads) > 0, "Give --window 2, --depth 1, --heads 1, or more.")
+        sizes = self.depth * self.width**2 + self.window**2
+        ppo.require(self.depth <= 1000 and sizes <= 1e9, "Too large. Lower --depth, --width or --window.")
         ppo.require(self.width > 0 and self.width % self.heads == 0, "--width must be a multiple of --heads.")
 
 
@@ -106,7 +108,9 @@ class Model(ppo.ActorCritic):
 
 class Agent(Remembering):
     def __init__(self, observation_space: Space, action_space: Space, args: Args, model: Model | None = None):
-        super().__init__(observation_space, action_space, args, model or Model(observation_space, action_space, args))
+        if model is None:
+            model = Model(observation_space, action_space, args)
+        super().__init__(observation_space, action_space, args, model)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ shrink to nothing. And the critic learns alone for a while, so that the first ad
     python -m examples.ppo_warm_start --env-id Pendulum-v1 --demos demos.npz --total-timesteps 1e5
 """
 
-import copy
 import zipfile
 from dataclasses import dataclass
 
@@ -22,6 +21,7 @@ from examples.ppo_mixed_actions import make_head
 @dataclass
 class Args(ppo.Args):
     env_id: str = "Pendulum-v1"  # a Gymnasium id; module:Id imports your module first
+    freeze_obs_norm: bool = True  # hold the statistics as the demonstrations gave them
     demos: str | None = None  # an .npz file with the arrays `observations` and `actions`, in the env's units
     clone_steps: int = 2000  # gradient steps of cloning, each on 256 samples
     clone_learning_rate: float = 3e-3  # Adam's first step size in cloning; it falls to zero
@@ -55,7 +55,8 @@ class Agent(ppo.Agent):
     args: Args
 
     def __init__(self, observation_space: Space, action_space: Space, args: Args, model: ppo.ActorCritic | None = None):
-        model = model or ppo.ActorCritic(observation_space, action_space, args, make_head(action_space, args))
+        if model is None:
+            model = ppo.ActorCritic(observation_space, action_space, args, make_head(action_space, args))
         super().__init__(observation_space, action_space, args, model)
         self.has_cloned = bool(args.init_from)  # it clones as it first sees a step, so a saved agent needs no file
 
@@ -96,11 +97,7 @@ class Agent(ppo.Agent):
         is_warm = self.global_step // self.args.batch_size > self.args.warmup_updates
         for part in (self.model.trunk, self.model.actor, self.model.head):
             part.requires_grad_(is_warm)
-        fitted = copy.deepcopy(self.model.obs_normaliser)
-        metrics = super().update()
-        if fitted and self.model.obs_normaliser:
-            self.model.obs_normaliser.load_state_dict(fitted.state_dict())
-        return metrics
+        return super().update()
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import TypeVar, cast
 
 from .cli.evaluating import evaluate
 from .cli.flags import Flags
-from .compiling import compiled
+from .compiling import compiled, traced
 from .envs.batches import read_info
 from .envs.images import encoder
 from .envs.making import make_envs
@@ -21,7 +21,7 @@ from .runs.migration import migrate
 from .runs.packing import pack, unpack
 
 __all__ = ["Flags", "UserError", "supervise", "envs", "encoder", "read_info", "compiled", "Extras", "evaluate"]
-__all__ += ["migrate", "restore", "pack", "unpack"]
+__all__ += ["migrate", "restore", "pack", "unpack", "traced"]
 Kind = TypeVar("Kind")
 
 

@@ -1,15 +1,16 @@
-"""--compile: an agent's own `loss` through torch.compile, and while they are unedited its clipping and its step too."""
+"""--compile: hands torch a script's own method, which finds the loss, its gradients and their clipping.
 
-import ast
+What cannot be traced whole is run with only its loss compiled, or eagerly. The optimisers always step as they are.
+"""
+
 import gc
-import hashlib
-import inspect
-import textwrap
+import re
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
-from typing import NamedTuple, cast
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import NamedTuple, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,94 +18,190 @@ from torch import Tensor
 
 from .console import say
 from .protocols import Agent, Batch
-from .whole_step import Parts, WholeStep, is_plain_adam
 
-STEP = ("gradient_step", "clip_gradients", "all_groups")
-# The fingerprint of those methods in each release: they are what `WholeStep` does.
-UNEDITED = {"101dfd67ec7f"}
+Parts = dict[str, Tensor]
+Method = TypeVar("Method", bound=Callable)
+MOST_RETRACES = 2  # for one cause, such as a number that keeps changing
+# These settings are private, so they hold only within our calls, and one that torch lacks is left out.
+SETTINGS = [
+    ("_dynamo", "trace_autograd_ops", True),  # `backward` joins the graph
+    ("_dynamo", "skip_nnmodule_hook_guards", False),  # or a forward hook that is added later never runs
+    ("_dynamo", "specialize_float", True),  # or torch's cache serves the graph of one value of a number for the next
+    ("_dynamo", "recompile_limit", 256),  # all the runs of a process share torch's count, so each keeps its own
+    (
+        "_functorch",
+        "force_non_lazy_backward_lowering",
+        True,
+    ),  # or a lone loss's gradient compiles on the training clock
+]
+OPTIONS: dict = {"fallback_random": True}  # a loss draws the random numbers that it would eagerly
 
 
-@cache
-def fingerprint(*methods: Callable) -> str:
-    """It ignores comments and layout."""
-    with suppress(OSError, TypeError, SyntaxError):
-        trees = [ast.parse(textwrap.dedent(inspect.getsource(x.__code__))) for x in methods if x.__closure__ is None]
-        return hashlib.sha256("".join(map(ast.unparse, trees)).encode()).hexdigest()[:12]
-    return ""
+def call(function: Callable, *inputs: object) -> object:
+    """Compiled in the place of a bound method, so that torch sees when another is given."""
+    return function(*inputs)
+
+
+def call_loss(loss: Callable, batch: Batch) -> tuple[Tensor, Parts]:
+    return loss(batch)
+
+
+class Schedules:
+    """The arguments that are numbers and have changed. A graph gets them as tensors, so that it need not change too."""
+
+    def __init__(self, fields: dict[str, object]) -> None:
+        self.steady = {name: x for name, x in fields.items() if isinstance(x, int | float)}
+        self.changing: list[str] = []
+
+    @contextmanager
+    def as_tensors(self, agent: Agent) -> Iterator[None]:
+        fields = vars(agent.args)
+        if not self.steady.items() <= fields.items():
+            self.note_changes(fields)
+        numbers = {name: fields[name] for name in self.changing if isinstance(fields[name], float)}
+        tensors = {name: torch.tensor(x, dtype=torch.float32, device=agent.device) for name, x in numbers.items()}
+        fields.update(tensors)
+        try:
+            yield
+        finally:
+            for name, tensor in tensors.items():
+                is_untouched = fields[name] is tensor and not tensor._version  # the loss itself may have changed it
+                fields[name] = numbers[name] if is_untouched else float(fields[name])
+
+    def note_changes(self, fields: dict) -> None:
+        for name, before in list(self.steady.items()):
+            if fields[name] != before:
+                self.changing.append(name)
+                del self.steady[name]
 
 
 class Compilation:
+    """One agent's. `whole` and then `loss_alone` become None, as each is given up."""
+
     def __init__(self, agent: Agent) -> None:
         began = time.perf_counter()
-        self.loss: Callable | None = torch.compile(type(agent).loss)  # None once it has failed
-        self.whole: WholeStep | None = WholeStep()  # likewise
+        self.whole: Callable | None = torch.compile(call, fullgraph=True, options=OPTIONS)
+        self.loss_alone: Callable | None = torch.compile(call_loss, options=OPTIONS)
+        self.schedules = Schedules(vars(agent.args))
+        self.retraces = Counter[str]()  # by cause
+        self.has_traced = False
         self.seconds = time.perf_counter() - began  # of loading the compiler, so far
-        self.sizes: set[int] = set()  # torch compiles for the first size of batch, then once for all others
 
-    def is_new(self, batch: Batch) -> bool:
-        is_new = len(self.sizes) < 2 and len(batch.obs) not in self.sizes
-        self.sizes.add(len(batch.obs))
-        return is_new
+    def find_gradients(self, agent: Agent, method: Callable, loss: Callable, batch: Batch) -> Parts:
+        if self.whole and has_gradient_hooks(agent):
+            self.give_up_whole("would skip a hook on a gradient")
+        if self.whole:
+            try:
+                return cast(Parts, self.run(self.whole, agent, method, loss, batch))
+            except torch._dynamo.exc.TorchDynamoException as error:  # which comes before any of the step has run
+                if "CxxCompiler" in str(error):
+                    self.go_eager("needs a C++ compiler")
+                elif self.schedules.changing:  # the step may branch on one of them, so try it on plain numbers
+                    self.schedules = Schedules({})
+                    return self.find_gradients(agent, method, loss, batch)
+                else:
+                    self.give_up_whole(f"cannot trace the whole step ({first_line(error)})")
+        return method(partial(self.loss, agent, loss), batch)
 
+    def loss(self, agent: Agent, loss: Callable, batch: Batch) -> tuple[Tensor, Parts]:
+        if self.loss_alone:
+            try:
+                return cast(tuple, self.run(self.loss_alone, agent, loss, batch))
+            except torch._dynamo.exc.TorchDynamoException as error:
+                self.go_eager(f"failed ({first_line(error)})")
+        return loss(batch)
 
-class Compiled(NamedTuple):
-    agent: Agent
-    compilation: Compilation
-
-    @property
-    def is_whole(self) -> bool:
-        """The first step is the script's own, which gives the optimisers their state."""
-        return self.may_be_whole() and all(optimizer.state for optimizer in self.agent.optimizers)
-
-    def may_be_whole(self) -> bool:
-        methods = [getattr(getattr(self.agent, name, None), "__func__", None) for name in STEP]
-        is_unedited = all(methods) and fingerprint(*methods) in UNEDITED
-        return bool(self.compilation.whole and is_unedited and all(map(is_plain_adam, self.agent.optimizers)))
-
-    def gradient_step(self, batch: Batch) -> Parts:
-        compilation, began = self.compilation, time.perf_counter()
-        is_new = compilation.is_new(batch)
+    def run(self, compiled: Callable, agent: Agent, *inputs: object) -> object:
+        """A call in which torch compiled anything counts as compiling."""
+        began = time.perf_counter()
+        traces = torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER.total()
+        causes: set[str] = set()
         try:
-            return cast(WholeStep, compilation.whole)(self.agent, batch)
-        except Exception as error:  # if the loss is at fault, the script's own step will now show it
-            say(f"--compile could not make one graph of the step ({type(error).__name__}), so it tries the loss alone.")
-            compilation.whole, compilation.sizes, is_new = None, set(), True
+            with settings(), self.schedules.as_tensors(agent):
+                result = compiled(*inputs)
         finally:
-            if is_new:
+            if torch._dynamo.convert_frame.FRAME_COMPILE_COUNTER.total() != traces:
+                causes = take_causes()
                 gc.collect()  # the compiler's garbage, which would otherwise stall some later step
-                compilation.seconds += time.perf_counter() - began
-        return getattr(self.agent, STEP[0])(batch)
+                self.seconds += time.perf_counter() - began
+        if causes and self.has_traced:  # the first causes are differences from another run's graphs
+            self.count_retraces(causes)
+        self.has_traced = True
+        return result
 
-    def loss(self, batch: Batch) -> tuple[Tensor, Parts]:
-        agent, compilation, began = self.agent, self.compilation, time.perf_counter()
-        if compilation.loss is None or agent in watched or self.may_be_whole() or "loss" in vars(agent):
-            return agent.loss(batch)
-        try:
-            total, parts = compilation.loss(agent, batch)
-        except Exception as error:
-            compilation.loss, (total, parts) = None, agent.loss(batch)  # a fault in the loss itself is raised here
-            say(f"--compile failed ({type(error).__name__}), so training is eager. It needs a C++ compiler, or Triton.")
+    def count_retraces(self, causes: set[str]) -> None:
+        self.retraces.update(causes)
+        ((cause, count),) = self.retraces.most_common(1)
+        if count >= MOST_RETRACES:
+            self.go_eager(f"would compile again each time that `{cause}` changes")
 
-        def count_time(gradient: Tensor) -> None:
-            """It ends only now, because the gradient is compiled when it is first asked for."""
-            compilation.seconds += time.perf_counter() - began
-            hook.remove()
+    def give_up_whole(self, reason: str) -> None:
+        self.whole = None
+        self.has_traced = False
+        say(f"--compile {reason}, so it compiles the loss alone.")
 
-        if compilation.is_new(batch):
-            weights = [p for p in agent.model.parameters() if p.requires_grad]
-            hook = torch.autograd.graph.register_multi_grad_hook(weights, count_time, mode="any")
-        return total, parts
+    def go_eager(self, reason: str) -> None:
+        self.whole = None
+        self.loss_alone = None
+        say(f"--compile {reason}, so training is eager.")
+
+
+def settings() -> ExitStack:
+    restore = ExitStack()
+    for module, name, value in SETTINGS:
+        config = getattr(torch, module).config
+        if hasattr(config, name):
+            restore.callback(setattr, config, name, getattr(config, name))
+            setattr(config, name, value)
+    return restore
+
+
+def take_causes() -> set[str]:
+    """What made torch leave each function's latest graph, such as `args.clip_coef`, without the values."""
+    failures = torch._dynamo.utils.guard_failures
+    latest = [reasons[0] for reasons in failures.values() if reasons]
+    failures.clear()
+    conditions = [re.split(r" == |\. expected| +#|\n", reason.partition(": ")[2])[0] for reason in latest]
+    return {re.sub(r"[\w.\[\]]*__self__", "agent", condition) for condition in conditions}
+
+
+def has_gradient_hooks(agent: Agent) -> bool:
+    for optimizer in agent.optimizers:
+        for group in optimizer.param_groups:
+            if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in group["params"]):
+                return True
+    return False
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:100]
 
 
 compilations: WeakKeyDictionary[Agent, Compilation] = WeakKeyDictionary()  # a run removes its own at its end
-watched: set[object] = set()  # the agents whose next loss a health check is to see, operation by operation
 
 
-def compiled(own: object) -> Compiled | None:
-    """For a script's agent. None without --compile."""
-    agent = cast(Agent, own)
+def compilation_of(agent: Agent) -> Compilation | None:
     if not getattr(agent.args, "compile", False):
         return None
     if agent not in compilations:
         compilations[agent] = Compilation(agent)
-    return Compiled(agent, compilations[agent])
+    return compilations[agent]
+
+
+def traced(method: Method, own: object) -> Method:
+    """`method` is an agent's `find_gradients(loss, batch)`. Without --compile, it comes back as it is."""
+    agent = cast(Agent, own)
+    compilation = compilation_of(agent)
+    return cast(Method, partial(compilation.find_gradients, agent, method)) if compilation else method
+
+
+class CompiledLoss(NamedTuple):
+    loss: Callable[[Batch], tuple[Tensor, Parts]]
+    is_whole: bool = False
+
+
+def compiled(own: object) -> CompiledLoss | None:
+    """For a copy of 0.2.0, which has no `find_gradients`. None without --compile."""
+    agent = cast(Agent, own)
+    compilation = compilation_of(agent)
+    return CompiledLoss(partial(compilation.loss, agent, agent.loss)) if compilation else None

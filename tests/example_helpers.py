@@ -20,6 +20,8 @@ def tiny(example, **changes):
         "warm_start": {"demos": "demos.npz", "clone_steps": 5, "warmup_updates": 1},
         "level_replay": {"num_levels": 5},
         "bounded": {"env_id": "Pendulum-v1", "max_episode_steps": 20},
+        "atari": {"env_id": "ALE/Pong-v5"},
+        "robot": {"env_id": "toy_simulators:Mjlab", "actor_layers": (8,), "critic_layers": (8,)},
         "grpo": {"group_size": 2},
         "multi_agent": {"env_id": "toy_game"},
     }.get(name, {})

@@ -17,7 +17,7 @@ CURVE_POINTS, WINDOW = 100, 100  # the episodes that a final training return is 
 REACH = 0.025  # of a run's steps, to each side of a point of its curve
 EVALUATION, TRAINING, GIVEN = "evaluation return", "training return", "value as given"
 FUNCTIONS = ("env_fn", "model_fn", "agent_fn", "eval_env_fn", "on_iteration")
-OF_A_LONE_RUN: dict = {"env_wrappers": []}  # it lacks the package's flags, of which this one is part of a setting
+UNSAID: dict = {"env_wrappers": [], "freeze_obs_norm": False, "classic": False}  # by a script that lacks the flag
 
 
 class Reading(NamedTuple):
@@ -78,13 +78,18 @@ class Run:
     def arguments(self) -> dict[str, str]:
         """All that tells it from other runs of its name, but for the version of its script."""
         hidden = {*BOOKKEEPING, "env_id", "exp_name", "script_hash", "format_version"}
-        config = OF_A_LONE_RUN | self.config if self.source == "plainpg" else self.config
+        config = UNSAID | self.config if self.source == "plainpg" else self.config
         arguments = {key: as_text(value) for key, value in sorted(config.items()) if key not in hidden}
         if self.config.get("init_from"):  # format 1 kept only the path of the run that it started from
             arguments.setdefault("init_setting", str(self.config["init_from"]))
         if self.unseen:
             arguments["run"] = str(self.config.get("run_id", self.path.name))
         return {key: text[:8] if key.endswith("_hash") else text for key, text in arguments.items()}
+
+    @property
+    def preset(self) -> dict[str, str]:
+        """The defaults that --classic brought, if it was given."""
+        return {key: as_text(value) for key, value in (self.config.get("preset") or {}).items()}
 
     @property
     def unseen(self) -> list[str]:

@@ -4,7 +4,6 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from operator import attrgetter
 
 import numpy as np
 
@@ -55,33 +54,50 @@ def is_hash(name: str) -> bool:
 
 
 def readable(run: Run) -> dict[str, str]:
-    named = {key: x.partition("@")[0] for key, x in run.arguments.items() if "@" in x and key != "driver"}
-    return {key: x for key, x in run.arguments.items() if not is_hash(key)} | {
-        k: x for k, x in named.items() if is_hash(k)
-    }
+    plain = {key: x for key, x in run.arguments.items() if not is_hash(key) and key != "classic"}
+    return plain | {key: x.partition("@")[0] for key, x in hashed(run).items() if "@" in x and key != "driver"}
+
+
+def hashed(run: Run) -> dict[str, str]:
+    return {key: x for key, x in run.arguments.items() if is_hash(key)}
 
 
 def differences(runs: list[Run], names: list[str], arguments: Callable[[Run], dict[str, str]]) -> list[list[str]]:
-    """For each run, those of its arguments that vary among the runs of its name on some env."""
-    peers, shown = defaultdict(list), defaultdict[str, set[str]](set)
+    """For each run, those of its arguments that vary among the runs of its name on some env.
+
+    The word `classic` stands for all that --classic chose, so only what departs from that is added to it.
+    """
+    peers = defaultdict(list)
     for run, name in zip(runs, names, strict=True):
-        peers[name, run.config["env_id"], run.source].append(arguments(run))
+        peers[name, run.config["env_id"], run.source].append((run.preset, arguments(run)))
+    shown = defaultdict[str, set[str]](set)
     for (name, *_), alike in peers.items():
-        shown[name].update(key for key in set().union(*alike) if len({x.get(key) for x in alike}) > 1)
-    return [
-        [f"{key}={x}" for key, x in arguments(run).items() if key in shown[name]]
-        for run, name in zip(runs, names, strict=True)
-    ]
+        for key in set().union(*(own for _, own in alike)):
+            values = {own.get(key) for preset, own in alike if key not in preset or own.get(key) != preset[key]}
+            if len(values) > 1:
+                shown[name].add(key)
+    return [described(arguments(run), run.preset, shown[name]) for run, name in zip(runs, names, strict=True)]
+
+
+def described(arguments: dict[str, str], preset: dict[str, str], varying: set[str]) -> list[str]:
+    words = []
+    for key, x in arguments.items():
+        if x != preset[key] if key in preset else key in varying:
+            words.append(f"{key}={x}")
+    return words
 
 
 def label_runs(runs: list[Run]) -> list[str]:
     """Each run's name, then what tells it from others of that name: a hash only where nothing else does."""
     names = [run.name for run in runs]
-    plain = [" ".join([name, *x]) for name, x in zip(names, differences(runs, names, readable), strict=True)]
-    versions, labels = defaultdict(set), []
+    plain = []
+    for run, words in zip(runs, differences(runs, names, readable), strict=True):
+        plain.append(" ".join([f"{run.name} classic" if run.preset else run.name, *words]))
+    versions = defaultdict(set)
     for run, label in zip(runs, plain, strict=True):
         versions[label].add(run.version)
-    for run, label, hashes in zip(runs, plain, differences(runs, plain, attrgetter("arguments")), strict=True):
+    labels = []
+    for run, label, hashes in zip(runs, plain, differences(runs, plain, hashed), strict=True):
         if run.version and len(versions[label]) > 1:
             label = label.replace(run.name, f"{run.name}@{'+'.join(x[:8] for x in run.version.split('+'))}", 1)
         labels.append(run.group or " ".join([label, *hashes]))

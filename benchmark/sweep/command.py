@@ -1,6 +1,6 @@
 """Train scripts on envs and seeds. Run it again to skip the finished runs and resume the broken ones.
 
-Flags after -- go to every script.
+Flags after -- go to every script. In them, {seed} stands for each run's seed.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from plainpg.secrets import holds_secret
+from plainpg.secrets import without_secrets
 
 from .code import find_script, imported_code
 from .jobs import Job, hash_others
@@ -70,7 +70,8 @@ def plan(args: argparse.Namespace, flags: list[str]) -> list[Job]:
             raise ValueError(f"the sweep sets --{name} itself. Use --env-ids, --seeds and --out.")
         if names.count(name) > 1:
             raise ValueError(f"--{name} is given twice. Keep one.")
-    if any(map(holds_secret, [*args.grid, *(flags if args.slurm or args.dry_run else [])])):
+    written = [*itertools.chain(*axes), *(flags if args.slurm or args.dry_run else [])]
+    if without_secrets(written) != written:
         raise ValueError(
             "--grid, --slurm and --dry-run write the flags down. Have the env read secrets from os.environ."
         )

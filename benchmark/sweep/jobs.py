@@ -66,7 +66,7 @@ class Job:
     def command(self, script: Path) -> list[str]:
         where = f"--resume={self.run_dir}" if self.can_resume else f"--run-dir={self.run_dir}"
         flags = [f"--env-id={self.env_id}", f"--seed={self.seed}", *self.grid_flags, *self.other_flags]
-        return [sys.executable, str(script), where, *flags]
+        return [sys.executable, str(script), where, *(flag.replace("{seed}", str(self.seed)) for flag in flags)]
 
     def freeze(self) -> None:
         for name, source in self.sources.items():

@@ -40,7 +40,7 @@ class Flags:
     async_envs: bool = False  # share the envs with other processes
     num_workers: int | None = None  # how many; by default one for each spare core
     compile: bool = False  # compile the gradient step; needs a C++ compiler
-    eval_envs: dict = field(default_factory=dict)  # also evaluate with these env kwargs: {"heavy": {"g": 15}}
+    eval_envs: dict = field(default_factory=dict)  # also evaluate on: {"a": {"g": 15}, "b": {"env_id": ID}}
     capture_video: bool = False  # film an episode at each evaluation
     log_info: tuple[str, ...] = ()  # info keys to sum over each episode
     init_from: str | None = None  # start from this run's weights
@@ -81,7 +81,8 @@ def check(args: Args) -> None:
     for key in OUR_EPISODE_METRICS.intersection(args.log_info):
         raise UserError(f"--log-info {key} would overwrite charts/episodic_{key}. Rename the key in a wrapper.")
     are_kwargs = all(isinstance(kwargs, dict) for kwargs in args.eval_envs.values())
-    require(are_kwargs, '--eval-envs takes env kwargs by name, such as \'{"heavy": {"g": 15}}\'.')
+    example = """'{"heavy": {"g": 15}, "other": {"env_id": "Pendulum-v1"}}'"""
+    require(are_kwargs, f"--eval-envs takes env kwargs, or an env_id, by name, such as {example}.")
     most = max(args.num_envs * getattr(args, "num_steps", math.inf), getattr(type(args), "num_minibatches", 1))
     fits = args.resume or args.evaluate or getattr(args, "num_minibatches", 1) <= most  # the default shrinks to fit
     require(fits, "--num-minibatches must be at most one batch, which is --num-envs x --num-steps.")

@@ -52,7 +52,8 @@ class Lender:
     def lend(self, make: Callable[[], Envs], env_fn: EnvFn, args: Args) -> Envs:
         """New ones each time, as --evaluate has: a wrapper's reset may not undo an evaluation."""
         kwargs = {name: x for name, x in args.env_kwargs.items() if name != "render_mode"}
-        key, plain = (id(env_fn), repr(args.env_kwargs)), self.made.get((id(env_fn), repr(kwargs)))
+        key = (id(env_fn), args.env_id, repr(args.env_kwargs))
+        plain = self.made.get((id(env_fn), args.env_id, repr(kwargs)))
         envs = last = plain if isinstance(plain, VectorEnvs) and plain.has_tensors else self.made.get(key)
         if self.simulator and self.simulator[0] is env_fn:
             own = self.simulator[1]

@@ -14,7 +14,7 @@ from ..protocols import Args
 from ..secrets import values_in
 from .attributes import Attributes, frozen_setting
 from .freezing import UNKEPT, NotRestorable, thaw
-from .spaces import as_lists, check_observation, from_lists, leaves
+from .spaces import CHANGED_ACTIONS, as_lists, check_observation, from_lists, leaves
 from .wrappers import layers, set_within, time_limit
 
 LONGEST_REPLAY = 10_000
@@ -42,6 +42,7 @@ class Recorder(gym.Wrapper):
         self._unchecked = leaves(env.observation_space)
         self._codes = [x for x in self._unchecked if isinstance(x[1], spaces.Discrete | spaces.MultiDiscrete)]
         self._attributes = Attributes(layers(env), self._secrets)
+        self._action_space_seen = env.action_space
         self._sums: dict[str, float] = {}
         self._events: list = []  # actions and Settings, since the last reset
         self._settings: dict[str, object] = {}  # the latest of each from before that
@@ -59,6 +60,9 @@ class Recorder(gym.Wrapper):
         result = self.env.reset(seed=seed, options=options)
         require(type(result) is tuple and isinstance(result[-1], dict), "The env's reset() must return (obs, info).")
         self._attributes.note_first_reset()
+        if self.env.action_space is not self._action_space_seen:
+            require(self.env.action_space == self._action_space_seen, CHANGED_ACTIONS)
+            self._action_space_seen = self.env.action_space
         if self._keys and self.env.get_wrapper_attr("episode_score") is not score:  # and not only a life was lost
             self._sums = {}
         self._total, self._length, (self._obs, self._info) = 0.0, 0, result

@@ -11,6 +11,7 @@ from ..errors import UserError, require
 
 Keys = tuple[Hashable, ...]  # the way to one part of a nested value
 Nested = TypeVar("Nested")
+CHANGED_ACTIONS = "A reset changed the action space. Configure the env as it is made, or reset it once in make_env."
 
 
 def leaves(space: Space, keys: Keys = ()) -> list[tuple[Keys, Space]]:

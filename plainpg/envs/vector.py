@@ -18,7 +18,7 @@ from .batches import VectorInfos, as_tensor, blend
 from .ledger import Ledger, find_reports
 from .reach import Reach
 from .simulators import Simulator, actor_group, episode_clock
-from .spaces import as_batch, check_supported, count_options, leaves, map_arrays, pick
+from .spaces import CHANGED_ACTIONS, as_batch, check_supported, count_options, leaves, map_arrays, pick
 from .wrappers import find_layer, time_limit
 
 FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation")
@@ -60,6 +60,7 @@ class VectorEnvs:
         self.reports = find_reports(env, lambda one: kind.prepare(one, args, True))
         self.reach = Reach(env, list(values_in(args.env_kwargs)) if training else [])
         self.call, self.get_attr, self.set_attr = self.reach.call, self.reach.call, self.reach.set_attr
+        self.first_actions = None if self.is_native else self.get_attr("action_space")[0]
         self.has_tensors = self.is_simulator
         if self.is_native and not self.is_simulator:  # only its observations show what it is
             self.restart(0)
@@ -69,6 +70,8 @@ class VectorEnvs:
         fix = "Give separate envs, or a SyncVectorEnv."
         require(not self.is_native or len(set(each)) == len(each), f"This vector env takes only one seed. {fix}")
         self.restart(each[0] % 2**30 if self.is_native or len(each) == 1 else each)  # some add to it in 32 bits
+        if not self.is_native:
+            require(self.get_attr("action_space")[0] == self.first_actions, CHANGED_ACTIONS)
         self.reach.attributes.note_first_reset()
         self.stagger()
 

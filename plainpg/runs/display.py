@@ -56,6 +56,9 @@ class Display(Extra):
         agent, args = self.run.agent, self.run.agent.args
         size = sum(p.numel() for p in agent.model.parameters())
         parts = [f"{args.num_envs} x {args.env_id}", str(agent.device), self.reading, f"{size:,} parameters"]
+        is_frozen = getattr(args, "freeze_obs_norm", False)
+        if agent.encode.standardised and (is_frozen or args.init_from):
+            parts.append("normaliser frozen" if is_frozen else "normaliser adapting (--freeze-obs-norm holds it)")
         say(" | ".join([*parts, f"{args.total_steps:,} steps", str(self.run.dir)]))
         if len(agent.encode.shape) == 3 and min(agent.encode.shape[1:]) >= 160:
             say("These look like raw frames, which learn slowly. Shrink them; for Atari, use examples/ppo_atari.py.")

@@ -43,7 +43,11 @@ class Evaluator:
 
     def args_with(self, kwargs: dict) -> Args:
         args = copy.copy(self.agent.args)
-        args.env_kwargs = args.env_kwargs | kwargs
+        kwargs = dict(kwargs)
+        args.env_id = kwargs.pop("env_id", args.env_id)
+        if args.env_id == self.agent.args.env_id:  # another env would not take this one's
+            kwargs = args.env_kwargs | kwargs
+        args.env_kwargs = kwargs
         args.max_episode_steps = kwargs.get("max_episode_steps", args.max_episode_steps)
         return args
 

@@ -88,11 +88,12 @@ def restore(own: object, checkpoint: dict, script: dict[str, str]) -> None:
     std = {name: x.clone() for name, x in agent.model.state_dict().items() if name.endswith(".log_std")}
     agent.load_state_dict(state_for(agent, saved, is_origin))
     if probe := saved["extras"].get("probe"):
-        tolerance = 1e-4 if probe["device"] == agent.device.type == "cpu" else 1e-2  # a GPU may round far more
+        is_on_cpus = probe.get("device", saved["config"]["device"]) == agent.device.type == "cpu"
+        tolerance = 1e-4 if is_on_cpus else 1e-2  # a GPU may round far more
         pairs = zip(outputs(agent, probe["obs"]), probe["outputs"], strict=False)
         fits = all(x.shape == y.shape and torch.allclose(x, y, tolerance, tolerance) for x, y in pairs)
         require(fits, f"The saved weights do not compute here what they did in training. {own_script(saved)}")
-    else:  # a script that ran alone saved no outputs
+    else:  # before format 5, a script that ran alone saved no outputs
         is_own = saved["config"].get("script_hash") == script["script_hash"] or migration.is_heir(script, saved)
         require(is_own, f"Another script trained this run, alone, so its weights may not fit. {own_script(saved)}")
     if is_origin and "init_log_std" in (*agent.args.typed, *changed_fields(agent.args)):

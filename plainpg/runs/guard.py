@@ -83,7 +83,7 @@ class Directory(Extra):
 
     def __init__(self, run: Run, cleanup: ExitStack) -> None:
         self.run, self.folder, self.is_new, self.cleanup = run, run.dir, not run.saved, cleanup
-        found = [name for name in ("episodes.csv", "source", "videos") if self.is_new and (run.dir / name).exists()]
+        found = [name for name in ("episodes.csv", "source/*", "videos") if self.is_new and any(run.dir.glob(name))]
         require(not found, f"{run.dir} already holds {found}. Give --resume, or another --run-dir.")
         cleanup.push(self.explain)
 

@@ -83,7 +83,7 @@ class Identity(Extra):
         is_comparable = "package_hash" in before and before.get("format_version", 0) >= 3  # others describe otherwise
         now = described | {"env_kwargs": config["env_kwargs"]}  # which may differ only in a secret
         for name in ("env_fn", "model_fn", "agent_fn", "eval_env_fn", "replaced", "env_kwargs"):
-            differs = now.get(name) != before.get(name) and "<secret>" not in str(before.get(name))
+            differs = now.get(name) != secrets.hide(before.get(name), name) and "<secret>" not in str(before.get(name))
             if differs and (name in now or name == "replaced") and (is_comparable or name not in before):
                 config["resumed_with"] = sorted({*config.get("resumed_with", ()), f"{name}={now.get(name)}"})
                 warn(name, f"This {name} is not the one that the run began with, so benchmark.compare keeps it apart.")

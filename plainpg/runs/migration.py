@@ -1,9 +1,11 @@
-"""Reads a checkpoint of any release, as one of today's format. Nothing else knows of the earlier ones.
+"""Reads a checkpoint of any release, in the format that a script asks for. Nothing else knows of the earlier ones.
 
 Format 1 had an Adam of its own. Format 2 held NumPy rollouts, and a script that ran alone then wrote only its modules.
 Format 3 had one optimiser, and kept an env's attributes as plain values.
+Format 4 gave SOAP's log std a group of its own, and a script that ran alone then saved no outputs to be known by.
 """
 
+import copy
 import json
 import pickle
 from collections import deque
@@ -25,13 +27,15 @@ from .packing import OTHER
 FUNCTIONS = ("env_fn", "model_fn", "agent_fn", "eval_env_fn")
 UNSAID_ARGS = {"norm_activation": "relu", "action_masks": False}  # what a run of format 1 or 2 did that does not say
 UNSAID_IN_3: dict[str, dict] = {"ppo_continuous": {"optimizer": "adam"}, "ppo_discrete": {"min_adv_std": 0.0}}
-# How the hash of each released script begins, from format 3 on. Its successor computes what it did.
+# How the hash begins of each released script whose lone runs hold no outputs: those of formats 3 and 4. It is complete.
 RELEASED = {
     "pg_reinforce.py": ["1229942f0349", "7c1f8d344e83", "97b2a757c103"],
     "pg_a2c.py": ["2827ad71caa0", "d9c20371994a", "2e39fb2ec23b"],
     "ppo_discrete.py": ["41b64a4bb532", "9e1a8e51e27e", "67c6e448e048"],
     "ppo_continuous.py": ["447355b2b565", "fa71c7906215", "01130de41288"],
 }
+# Today's four scripts, which compute what those did.
+TODAYS = ("25ce83cdd727", "547af92a280f", "ffcb185fa9c7", "e32ac61279ee")
 
 
 class Saved(dict):
@@ -65,8 +69,13 @@ def migrate(path: Path, version: int) -> Saved:
         saved = from_format_1(saved)
     if saved["format_version"] == 2:
         saved = from_format_2(saved, path.parent)
-    found = Saved(from_format_3(saved) if saved["format_version"] == 3 else saved)
-    found.path, found.written_as = path, written_as
+    if saved["format_version"] == 3:
+        saved = from_format_3(saved)
+    if saved["format_version"] == 4 and version > 4:  # a copy of 0.2.0 still reads and writes format 4
+        saved = saved | {"format_version": 5}
+    found = Saved(saved)
+    found.path = path
+    found.written_as = written_as
     return found
 
 
@@ -75,7 +84,7 @@ def is_heir(script: dict[str, str], saved: Saved) -> bool:
     name, digest = saved["config"]["script"], saved["config"].get("script_hash", "")
     released = tuple(RELEASED.get(f"{saved['algorithm']}.py", ()))
     if saved.written_as >= 4:
-        return digest.startswith(released) and script["script_hash"].startswith(released)
+        return digest.startswith(released) and script["script_hash"].startswith((*released, *TODAYS))
     if saved.written_as < 3 or digest.startswith(released):
         return saved.written_as < 3 or script["script"] in (name, f"{saved['algorithm']}.py")
     return saved.written_as == 3 and name == script["script"] and name not in RELEASED  # its user has carried it over
@@ -252,4 +261,45 @@ def state_for(agent: Agent, saved: Saved) -> dict:
         state["optimizer"] = {"<state>": own | {"state": adam}}
     if "optimizer" in state:
         state["optimizers"] = [state.pop("optimizer"), *[{OTHER: None}] * (len(agent.optimizers) - 1)]
+    if saved.written_as == 4 and saved["format_version"] > 4:
+        state = {name: from_format_4(copy.deepcopy(x), getattr(agent, name, None), agent) for name, x in state.items()}
     return state
+
+
+def from_format_4(packed: object, current: object, agent: Agent) -> object:
+    """An attribute, with the log std's group taken out of any optimiser or scheduler that it holds."""
+    match packed, current:
+        case {"<state>": state}, torch.optim.Optimizer() as optimizer:
+            join_std_group(state, optimizer, agent)
+        case {"<state>": state}, torch.optim.lr_scheduler.LRScheduler() as scheduler:
+            drop_std_rate(state, len(scheduler.optimizer.param_groups), agent)
+        case list() as items, list() as objects:
+            for item, x in zip(items, objects, strict=False):
+                from_format_4(item, x, agent)
+    return packed
+
+
+def std_group_index(agent: Agent) -> int:
+    return 1 if getattr(agent.args, "critic_learning_rate", None) is None else 2
+
+
+def join_std_group(state: dict, optimizer: torch.optim.Optimizer, agent: Agent) -> None:
+    """A group lists its parameters by number, so each std's number goes where that std now stands in its group."""
+    groups = state["param_groups"]
+    for group in groups:
+        if "refresh_every" in group:
+            group.setdefault("weight_decay", 0.0)
+    if len(groups) != len(optimizer.param_groups) + 1:
+        return
+    numbers = iter(groups.pop(std_group_index(agent))["params"])
+    for place, weight in enumerate(optimizer.param_groups[0]["params"]):
+        if hasattr(weight, "soap_share"):
+            groups[0]["params"].insert(place, next(numbers))
+
+
+def drop_std_rate(state: dict, num_groups: int, agent: Agent) -> None:
+    for name in ("base_lrs", "_last_lr", "min_lrs", "lr_lambdas", "max_lrs", "base_momentums", "max_momentums"):
+        if len(state.get(name, ())) == num_groups + 1:
+            del state[name][std_group_index(agent)]
+    for inner in state.get("_schedulers", ()):
+        drop_std_rate(inner, num_groups, agent)

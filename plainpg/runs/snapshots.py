@@ -51,7 +51,8 @@ class Surroundings(Extra):
         state = migration.surroundings(saved["extras"].get(self.name, {}), saved)
         say(f"Resuming at step {agent.global_step:,}.")
         for name, x in state.get("args", {}).items():  # as the run itself had changed them
-            if secrets.HIDDEN not in str(x):
+            was_refused = name in getattr(agent, "READ_ONCE", ())
+            if secrets.HIDDEN not in str(x) and not was_refused:
                 setattr(agent.args, name, x)
         is_exact, histories = False, state.get("histories")
         if isinstance(envs, VectorEnvs) and "attributes" in state:

@@ -77,8 +77,8 @@ class Tracking(Extra):
 
     def start(self) -> None:
         source, config = (self.run.dir / "source").resolve(), self.run.config
-        is_unwanted = os.getenv("WANDB_DISABLE_CODE", "").lower() in ("true", "1", "yes", "on")
-        if self.is_open and source.exists() and not (is_unwanted or self.wandb.settings.disable_code is True):
+        is_wanted = is_on("WANDB_SAVE_CODE") and not is_on("WANDB_DISABLE_CODE")
+        if self.is_open and is_wanted and self.wandb.settings.disable_code is not True:
             package = source / "plainpg"
             with self.surviving():  # the run points to the last of these
                 self.wandb.log_code(str(package), f"plainpg-{config.get('package_hash', '')[:8]}")
@@ -109,6 +109,10 @@ class Tracking(Extra):
                 self.wandb.summary["plainpg"] = json.dumps(self.run.progress.summary)
             if self.is_ours:
                 self.wandb.finish(exit_code=int(error is not None and not isinstance(error, Stop)))
+
+
+def is_on(variable: str) -> bool:
+    return os.getenv(variable, "").lower() in ("true", "1", "yes", "on")
 
 
 def in_a_sweep(words: list[str]) -> list[str]:

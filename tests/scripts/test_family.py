@@ -32,6 +32,8 @@ DIFFERENCES = {
     **dict.fromkeys(["Args.total_steps", "Args.batch_size", "collect", "Envs", "Envs.step"], MONTE_CARLO),
     **dict.fromkeys(["Agent.__init__", "Agent.observe", "Agent.rewards", "Agent.estimate", "Agent.value"], MONTE_CARLO),
     "Args.__post_init__": [[R], [A], [D, C]],  # REINFORCE has no rollout, and A2C's shrinks to fit a small budget
+    "CLASSIC": [[D], [C]],
+    "parse_args": [[R, A], [D, C]],  # only PPO has --classic
     "Agent.loss": [[R, A, C], [D]],  # ppo_discrete has no Gaussian whose std to log
     **dict.fromkeys(["make_optimizer", "Agent.groups"], [[R, A, D], [C]]),  # SOAP has been shown to pay only there
     **dict.fromkeys(["Policy", "Head", "make_head", "CategoricalHead", "CategoricalHead.__init__"], ACTION_SPACES),

@@ -11,11 +11,12 @@ from pytest import approx
 
 import plainpg
 import ppo_continuous
-from plainpg import additions, compiling
+from plainpg import additions
 from plainpg.runs import migration
 
 FROZEN = ROOT / "tests/fixtures/script-0.2.0"
 NAMES = "Flags UserError supervise envs encoder read_info compiled Extras evaluate migrate restore pack unpack".split()
+NAMES += ["traced"]
 
 
 @pytest.fixture
@@ -57,8 +58,8 @@ def test_a_run_of_0_2_0_acts_as_it_did_and_resumes(name):
     assert read_json("run/summary.json")["global_step"] > agent.global_step
 
 
-def test_each_script_is_known_to_its_successors(script):
-    assert script.SCRIPT["script_hash"][:12] in migration.RELEASED[script.SCRIPT["script"]]
+def test_each_script_may_open_the_lone_runs_that_hold_no_outputs(script):
+    assert script.SCRIPT["script_hash"][:12] in migration.TODAYS, "put the new hash in place of the old"
 
 
 def test_an_edit_does_not_open_a_lone_run_of_the_released_script():
@@ -66,10 +67,6 @@ def test_an_edit_does_not_open_a_lone_run_of_the_released_script():
     copy.SCRIPT["script"] = "ppo_continuous.py"
     with pytest.raises(plainpg.UserError, match="Another script trained this run"):
         copy.load(ROOT / "tests/fixtures/format-4/alone")
-
-
-def test_the_step_that_compile_stands_in_for_is_the_scripts(script):
-    assert compiling.fingerprint(*(getattr(script.Agent, name) for name in compiling.STEP)) in compiling.UNEDITED
 
 
 @pytest.mark.parametrize("first_call", ["respell", "check_args", "read_and_migrate"])

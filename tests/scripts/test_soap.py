@@ -59,6 +59,52 @@ def test_it_solves_a_badly_conditioned_quadratic_that_adam_does_not():
     assert errors[0] < errors[1] / 10
 
 
+def test_it_is_made_and_used_as_adamw_is():
+    ours, theirs = (torch.nn.LayerNorm(3) for _ in range(2))  # vectors, for which the two are one
+    groups = [[{"params": [x.weight]}, {"params": [x.bias], "lr": 0.3, "weight_decay": 0}] for x in (ours, theirs)]
+    optimisers = ppo.Soap(groups[0], 0.1, weight_decay=0.5), torch.optim.AdamW(groups[1], 0.1, (0.9, 0.99), 1e-8, 0.5)
+    for x in torch.randn(20, 5, 3):
+        losses = []
+        for model, optimiser in zip((ours, theirs), optimisers, strict=True):
+
+            def closure(model=model, x=x):
+                model.zero_grad()
+                loss = (model(x) - x).square().mean()
+                loss.backward()
+                return loss
+
+            losses.append(optimiser.step(closure))
+        torch.testing.assert_close(*losses, atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-4, rtol=1e-3)
+
+
+def test_its_decay_of_a_matrix_is_decoupled():
+    weight = torch.ones(3, 4, requires_grad=True)
+    weight.grad = torch.zeros(3, 4)
+    ppo.Soap([weight], lr=0.1, weight_decay=0.5).step()
+    torch.testing.assert_close(weight, torch.full((3, 4), 0.95))
+
+
+def test_an_option_that_it_does_not_know_is_refused():
+    weights = list(torch.nn.Linear(2, 2).parameters())
+    with pytest.raises(TypeError, match="amsgrad"):
+        ppo.Soap(weights, amsgrad=True)
+    with pytest.raises(ValueError, match="momentum"):
+        ppo.Soap([{"params": weights, "momentum": 0.9}])
+
+
+def test_an_entry_that_never_has_a_gradient_does_not_move():
+    torch.manual_seed(0)
+    table, kept = torch.nn.Embedding(5, 4, padding_idx=0), torch.rand(5, 4) < 0.6
+    start, optimiser = table.weight.detach().clone(), ppo.Soap(table.named_parameters(), 0.01)
+    for _ in range(60):
+        optimiser.zero_grad()
+        (table(torch.arange(5)) * kept * torch.randn(5, 4)).sum().backward()
+        optimiser.step()
+    kept[0] = False
+    assert torch.equal(table.weight != start, kept)
+
+
 def test_a_cnns_long_side_is_left_unrotated_and_it_resumes_exactly():
     env_fn = partial(Cue, *OBSERVATIONS["pixels"], actions_for(ppo), [0, 1])
     agent = ppo.train(small(ppo, run_dir="unbroken"), env_fn)

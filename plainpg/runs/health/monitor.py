@@ -12,12 +12,15 @@ from ...errors import RewardNotFinite, UserError, require
 from ...protocols import Agent, Batch, Episode, Metrics, Run
 from ..display import declared_limit
 from ..extra import Extra
-from .losses import Broadcasts, Direction
+from .losses import check_loss
 from .saturation import Saturation
 from .trends import Evidence, Trends
 from .wiring import Weights, check_policies
 
 SOURCES = ("obs", "next_obs", "reward")
+FIRST_UPDATES = 16  # each of which is checked, however short it is
+STEPS_BETWEEN_WEIGHTS = 1000
+STEPS_BETWEEN_POLICIES = 20_000
 FIX = "Check the env. Any checkpoint is intact."
 
 
@@ -25,7 +28,12 @@ class Health(Extra):
     name = "health"
 
     def __init__(self, run: Run, state: dict, warn: Warnings, cleanup: ExitStack) -> None:
-        self.agent, self.warn, self.cleanup = run.agent, warn, cleanup
+        self.agent = run.agent
+        self.warn = warn
+        self.weights = Weights(run.agent)
+        self.saturation = Saturation(run.agent, warn)
+        self.updates = 0
+        self.next_looks: dict[str, int] = {}  # the step at which each check is next due
         # A resumed run with no evidence, like one that starts from a trained policy, may have learnt long ago.
         is_trained = bool(run.saved or run.agent.args.init_from)
         evidence = Evidence(**state["evidence"]) if state.get("evidence") else Evidence(is_trained, is_trained)
@@ -33,26 +41,10 @@ class Health(Extra):
         self.info_keys = run.agent.args.log_info  # until an episode has ended
         cleanup.push(self.look_for_nan)
 
-    def start(self) -> None:
-        agent = self.agent
-        self.first_weights: Weights | None = Weights(agent)
-        self.saturation, self.direction = Saturation(agent, self.warn), Direction(agent, self.warn)
-        self.watching = self.cleanup.enter_context(ExitStack())  # until the first update is over
-        if agent.global_step == 0:
-            self.watching.callback(Broadcasts(agent, self.warn).close)
-
     def record(self, metrics: Metrics, episodes: list[Episode]) -> bool:
-        self.watching.close()
-        if (steps := self.agent.latest) is not None and "losses/grad_norm" in metrics:
-            floats = [x for name, x in vars(steps).items() if name in SOURCES and x.is_floating_point()]  # no pixels
-            if not math.isfinite(sum(x.sum().item() for x in floats)):
-                require_finite(self.agent, steps)
-            if self.first_weights:
-                self.first_weights.check(self.warn)
-                self.first_weights = None
-                check_policies(self.agent, steps, self.warn)
-            self.direction.check(steps)
-            self.saturation.check(steps, metrics)
+        steps = self.agent.latest
+        if steps is not None and "losses/grad_norm" in metrics:
+            self.check_update(steps, metrics)
         if infinite := [x for x in episodes if not abs(x["return"]) < torch.inf]:
             raise UserError(f"NaN or infinite reward by step {infinite[0]['step']}. {FIX}")
         for key in self.info_keys if episodes else ():
@@ -61,6 +53,28 @@ class Health(Extra):
         self.info_keys = () if episodes else self.info_keys
         self.trends.check(metrics, episodes)
         return False
+
+    def check_update(self, steps: Batch, metrics: Metrics) -> None:
+        agent = self.agent
+        floats = [x for name, x in vars(steps).items() if name in SOURCES and x.is_floating_point()]  # no pixels
+        if not math.isfinite(sum(x.sum().item() for x in floats)):
+            require_finite(agent, steps)
+        self.updates += 1
+        if self.updates <= FIRST_UPDATES or self.is_due("weights", STEPS_BETWEEN_WEIGHTS):
+            self.weights.check(self.warn)
+        if self.is_due("policies", STEPS_BETWEEN_POLICIES):
+            check_policies(agent, steps, self.warn)
+        if self.updates == 1:
+            check_loss(agent, steps, self.warn)
+        self.saturation.check(steps, metrics)
+
+    def is_due(self, check: str, steps_between: int) -> bool:
+        """At the first update, then after so many steps, and at the last."""
+        step = self.agent.global_step
+        if step < min(self.next_looks.get(check, 0), self.agent.args.total_steps):
+            return False
+        self.next_looks[check] = step + steps_between
+        return True
 
     def look_for_nan(self, kind: object, error: BaseException | None, trace: object) -> None:
         """A NaN from the env is the cause of whatever failed after it."""

@@ -51,8 +51,12 @@ class Saturation:
         share, index = (seen.abs() >= clip).float().mean(0).max(0)
         if share > STUCK_INPUT:
             symptom = f"Observation input {int(index)} is at the normaliser's clip on {float(share):.0%} of steps"
-            fix = "Bound it or take its log in a wrapper, or give --no-norm-obs."
-            self.warn("clip", f"{symptom}, so the policy cannot read it. It has left its earlier range. {fix}")
+            fix = "Bound it or take its log in a wrapper"
+            if getattr(self.agent.args, "freeze_obs_norm", False):
+                fix += ", or let the normaliser adapt, without --freeze-obs-norm"
+            elif not self.agent.args.init_from:  # whose weights need their normaliser
+                fix += ", or give --no-norm-obs"
+            self.warn("clip", f"{symptom}, so the policy cannot read it. It has left its earlier range. {fix}.")
 
     def check_actions(self, actions: Tensor, space: spaces.Box, metrics: Metrics) -> None:
         """Switching between the two bounds is a good policy for some tasks, unless it is the noise that does it."""

@@ -1,4 +1,4 @@
-"""Faults that show at once: parts of an edited agent that are not connected to anything."""
+"""Parts of an edited agent that are not connected to anything."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -37,35 +37,53 @@ def trainable(agent: Agent) -> dict[Tensor, str]:
         if isinstance(x, nn.Module):
             has_parts = x is agent.model or x is agent.added
             for inner, parameter in x.named_parameters():
-                networks.setdefault(parameter, f"{name}.{inner.partition('.')[0]}" if has_parts else name)
+                networks.setdefault(
+                    parameter, f"{name}.{inner.removeprefix('_orig_mod.').partition('.')[0]}" if has_parts else name
+                )
         elif isinstance(x, Tensor) and x.is_leaf:
             networks.setdefault(x, name)
     return {parameter: name for parameter, name in networks.items() if parameter.requires_grad}
 
 
+def parameters_of(optimisers: list[Optimizer]) -> set[Tensor]:
+    return {p for optimiser in optimisers for group in optimiser.param_groups for p in group["params"]}
+
+
 class Weights:
-    """The parameters before the first update. One that the update changes is trained, however that is done."""
+    """Whether each parameter is trained. One that changes is, however that is done."""
 
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
-        self.sums = {p: p.detach().abs().sum() for p in trainable(agent)}
+        self.sums = {p: p.detach().abs().sum() for p in trainable(agent)}  # at the start
+        self.trained: set[Tensor] = set()  # by an optimiser, which must go on holding them
 
     def check(self, warn: Warnings) -> None:
         optimisers = [x for _, x in owned(self.agent) if isinstance(x, Optimizer)]
-        held = {p for optimiser in optimisers for group in optimiser.param_groups for p in group["params"]}
+        held = parameters_of(optimisers)
+        for p in self.trained - held:  # a new optimiser has left it out, or it has been replaced
+            self.sums.pop(p, None)
+        self.trained &= held
+        doubtful = {p: name for p, name in trainable(self.agent).items() if p not in self.trained}
+        if not doubtful:
+            return
         stepped = {p for optimiser in optimisers for p, x in optimiser.state.items() if x and x.get("step", 1)}
-        listed = {p for optimiser in self.agent.optimizers for group in optimiser.param_groups for p in group["params"]}
-        unheld, unstepped, unused = set(), set(), set()
-        for p, name in trainable(self.agent).items():
-            if p in stepped or (p in listed and p.grad is not None) or self.has_changed(p):
+        listed = parameters_of(self.agent.optimizers)
+        unheld = set()
+        unstepped = set()
+        unused = set()
+        for p, name in doubtful.items():
+            if p in stepped or (p in listed and p.grad is not None):
+                self.trained.add(p)
+            elif self.has_changed(p):
                 continue
-            if p not in held:
+            elif p not in held:
                 unheld.add(name)
             elif p.grad is not None and p.grad.any():
                 unstepped.add(name)
             elif name != "agent.model.critic" or getattr(self.agent.args, "baseline", True):
                 unused.add(name)
         fix = "Was it made after the optimiser? Pass it to agent.learn(), or freeze it with requires_grad_(False)."
+        fix += " To reset a network, load a fresh one's state_dict() into it."
         require(not unheld, f"No optimiser holds {', '.join(sorted(unheld))}, so it never trains. {fix}")
         fix = "Append it to agent.optimizers."
         require(not unstepped, f"The optimiser of {', '.join(sorted(unstepped))} never steps. {fix}")

@@ -1,13 +1,17 @@
 """What must not leave the machine, and what must not run on it."""
 
 import json
+import random
 import shutil
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from helpers import checkpoint, flags, python, snapshot, stop_at, weights
+from helpers import checkpoint, every_script, flags, python, snapshot, stop_at, weights, without_package
 
 import ppo_discrete
+from plainpg import secrets
 
 KWARGS = {"inner": "CartPole-v1", "server": {"api_token": "hunter2", "max_tokens": 5}}
 ENV = {"env_id": "toy_envs:Remote-v0", "env_kwargs": json.dumps(KWARGS)}
@@ -56,3 +60,66 @@ def test_a_downloaded_run_does_not_get_its_own_module_run_unless_the_user_names_
     assert not Path("ran").exists()
     python("-m", "ppo_discrete", "--evaluate", "download", "--env-id", "download.theirs:CartPole-v1")
     assert Path("ran").exists()
+
+
+SECRETS = [
+    {"license_key": "hunter2"},
+    {"openai_key": "hunter2"},
+    {"apiKey": "hunter2"},
+    {"url": "https://host/env?size=3&api_key=hunter2"},
+    {"url": "https://host/env?key=hunter2"},
+    {"url": "https://hunter2@host/env"},
+    {"url": "postgres://me:hunter2@host"},
+    {"headers": [["Accept", "text"], ["Authorization", "Bearer hunter2"]]},
+    {"headers": [("X-Api-Key", "hunter2")]},
+    {"database": "host=h password=hunter2"},
+    {"auth": ("me", "hunter2")},
+    {"tokens": ["hunter2"]},
+    {"credentials": {"name": "me", "word": "hunter2"}},
+]
+HARMLESS = [
+    {"max_tokens": 5},
+    {"use_auth": False},
+    {"token": None},
+    {"password": ""},
+    {"obs_key": "state"},
+    {"actor_keys": ("policy", "camera")},
+    {"has_key": True},
+    {"url": "https://host/env?size=3"},
+    {"tokenizer": "gpt2", "author": "me", "key": "red", "monkey": "x"},
+]
+
+
+def is_refused_alone(lone, kwargs):
+    try:
+        lone.settle_args(lone.Args(env_kwargs=kwargs), {"eval_env_fn": None})
+    except lone.UserError as error:
+        return "secret" in str(error)
+    return False
+
+
+@every_script
+def test_a_lone_copy_refuses_just_what_the_package_hides(script):
+    lone, rng = without_package(script), random.Random(0)
+    assert lone.SECRET == secrets.SECRET
+    for kwargs in (*SECRETS, *HARMLESS):
+        nested = kwargs
+        for _ in range(3):
+            hidden = secrets.hide(nested)
+            assert is_refused_alone(lone, nested) == (hidden != nested) == (kwargs in SECRETS), nested
+            assert "hunter2" not in str(hidden) and secrets.hide(hidden) == hidden
+            assert ("hunter2" in secrets.values_in(nested)) == (kwargs in SECRETS), nested
+            nested = {"inner": rng.choice([nested, [1, nested], (nested,)])} | rng.choice(HARMLESS)
+
+
+def test_a_flag_of_a_copys_own_is_held_to_the_same_rule(script):
+    for program, run_dir in ((without_package(script), "alone"), (script, "run")):
+
+        @dataclass
+        class Args(program.Args):
+            hf_token: str | None = None
+
+        with pytest.raises(SystemExit, match="secret") if run_dir == "alone" else nullcontext():
+            program.main(["--total-timesteps=2048", f"--run-dir={run_dir}", "--hf-token", "hunter2"], Args)
+    assert leaks() == [] and checkpoint()["config"]["hf_token"].startswith("<secret")
+    assert secrets.without_secrets(["--hf-token", "hunter2", "--seed", "1", "--hf-token=x"]) == ["--seed", "1"]
