@@ -77,7 +77,6 @@ CLASSIC = {  # where the settings of CleanRL's ppo.py differ from ours
 @dataclass
 class Args(Flags):  # the package's flags are for video, workers, wrappers and the like
     # Algorithm
-    classic: bool = False  # make CleanRL's settings the defaults; any other flag still counts
     total_timesteps: int = 500_000  # env steps to train for, summed over the envs
     learning_rate: float = 1e-3  # the optimiser's step size
     critic_learning_rate: float | None = None  # the critic's, if it should differ
@@ -97,6 +96,7 @@ class Args(Flags):  # the package's flags are for video, workers, wrappers and t
     ent_coef: float = 0.01  # weight of the entropy bonus
     vf_coef: float = 0.5  # weight of the value loss
     max_grad_norm: float | None = 0.5  # scale the gradient down to this norm
+    classic: bool = False  # make CleanRL's settings the defaults; any other flag still counts
 
     # Networks
     actor_layers: tuple[int, ...] = (64, 64)  # widths of the actor's hidden layers
@@ -140,14 +140,14 @@ class Args(Flags):  # the package's flags are for video, workers, wrappers and t
 
     def __new__(cls, *_: object, **given: object) -> Self:
         args = super().__new__(cls)
-        vars(args)["unsaid"] = CLASSIC.keys() - given  # only here can a field that was given be told from its default
+        if given:  # only here can a field that was given be told from one that has its default
+            vars(args)["given"] = given
         return args
 
     def __post_init__(self) -> None:
+        given = vars(self).pop("given", ())
         if self.classic:
-            self.preset = CLASSIC
-            for name in vars(self)["unsaid"]:
-                setattr(self, name, CLASSIC[name])
+            vars(self).update({name: x for name, x in CLASSIC.items() if name not in given}, preset=CLASSIC)
         if additions:
             super().__post_init__()  # checks the range of each flag
         require(self.num_envs > 0, "--num-envs must be at least 1.")
@@ -441,13 +441,14 @@ class Agent:
     def gradient_step(self, batch: Batch) -> Parts:
         for optimizer in self.optimizers:
             optimizer.zero_grad()
-        find_gradients = additions.traced(self.find_gradients, self) if additions else self.find_gradients  # --compile
+        find_gradients = additions.traced(self.find_gradients, self) if additions else self.find_gradients
         parts = find_gradients(self.loss, batch)
         for optimizer in self.optimizers:
             optimizer.step()
         return parts
 
     def find_gradients(self, loss_fn: Callable, batch: Batch) -> Parts:
+        """--compile traces this as it is written. If it cannot, it gives it a compiled `loss_fn`."""
         loss, parts = loss_fn(batch)
         loss.backward()
         parts["losses/grad_norm"] = self.clip_gradients()
@@ -465,6 +466,7 @@ class Agent:
     def clip_gradients(self) -> Tensor:
         """Clip each added network's gradient apart from the model's, so neither shrinks the other."""
         limit = self.args.max_grad_norm or math.inf
+        foreach = False if torch.compiler.is_compiling() else None  # whichever is faster
         first, *others = self.all_groups()
         own = list(first["params"])
         for group in others:
@@ -472,8 +474,8 @@ class Agent:
             if any(p in of_model for p in group["params"]):
                 own += group["params"]
             else:
-                nn.utils.clip_grad_norm_(group["params"], limit)
-        return nn.utils.clip_grad_norm_(own, limit)
+                nn.utils.clip_grad_norm_(group["params"], limit, foreach=foreach)
+        return nn.utils.clip_grad_norm_(own, limit, foreach=foreach)
 
     def conclude(self, steps: Batch, history: list[Parts]) -> Metrics:
         """Gives the update's metrics. They leave the device only now, so that no gradient step waits."""
@@ -1010,6 +1012,7 @@ def evaluate(agent: Agent, env: gym.Env | Envs, episodes: int, seed: int, determ
 
 
 # ---- Logs and checkpoints ----
+# This section is bookkeeping, which a reader may skip.
 FORMAT_VERSION = 5
 SOURCE = Path(__file__).read_bytes()
 SCRIPT = {"script": Path(__file__).name, "script_hash": sha256(SOURCE).hexdigest()}
@@ -1322,9 +1325,10 @@ def refuse_ignored_changes(agent: Agent) -> None:
             raise UserError(f"agent.args.{name} is read only once. Give it at the start, or set agent.learning_rate.")
     for optimizer in agent.optimizers:  # a group's own rate would outrank the one in AdamW(agent.groups(), lr=...)
         group = optimizer.param_groups[0]
-        rate = optimizer.defaults.get("lr")
-        is_outranked = group.get("initial_lr", group.get("full_lr", group["lr"])) == agent.args.learning_rate != rate
-        is_given = all(rate is not default for default in type(optimizer).__init__.__defaults__ or ())
+        rate = optimizer.defaults.get("lr", agent.args.learning_rate)
+        first_rate = group.get("initial_lr", group.get("full_lr", group["lr"]))
+        is_outranked = first_rate == agent.args.learning_rate != rate
+        is_given = all(rate is not default for default in type(optimizer).__init__.__defaults__ or ())  # not left out
         require(not (is_outranked and is_given), "agent.groups() outranks the optimiser's `lr`. Give --learning-rate.")
 
 

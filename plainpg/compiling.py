@@ -8,8 +8,8 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import NamedTuple, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -146,14 +146,22 @@ class Compilation:
         say(f"--compile {reason}, so training is eager.")
 
 
-def settings() -> ExitStack:
-    restore = ExitStack()
-    for module, name, value in SETTINGS:
-        config = getattr(torch, module).config
-        if hasattr(config, name):
-            restore.callback(setattr, config, name, getattr(config, name))
-            setattr(config, name, value)
-    return restore
+@cache
+def known_settings() -> list[tuple[object, str, object]]:
+    settings = [(getattr(torch, module).config, name, value) for module, name, value in SETTINGS]
+    return [(config, name, value) for config, name, value in settings if hasattr(config, name)]
+
+
+@contextmanager
+def settings() -> Iterator[None]:
+    before = [(config, name, getattr(config, name)) for config, name, _ in known_settings()]
+    for setting in known_settings():
+        setattr(*setting)
+    try:
+        yield
+    finally:
+        for setting in before:
+            setattr(*setting)
 
 
 def take_causes() -> set[str]:

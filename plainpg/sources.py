@@ -53,9 +53,13 @@ def local_sources(files: dict[str, Path], names: Iterable[str], folders: Sequenc
     """Those files, the local modules of those names, and all that they import from the folders, by relative path."""
     sources, seen = {name: file.read_bytes() for name, file in files.items()}, {x.resolve() for x in files.values()}
     wanted = [*names, *(name for source in sources.values() for name in imported_names(source, ""))]
+    tried = set()
     for name in wanted:  # it grows as we go
         parts = [part for part in name.split(".") if part.isidentifier()]
         for stem in ("/".join(parts[:n]) for n in range(1, len(parts) + 1)):
+            if stem in tried:
+                continue
+            tried.add(stem)
             found = [(x, folder / x) for folder in folders for x in (f"{stem}/__init__.py", f"{stem}.py")]
             relative, file = next(((x, file) for x, file in found if file.is_file()), ("", Path()))
             if relative and file.resolve() not in seen and is_local(file) and parts[0] != "plainpg":

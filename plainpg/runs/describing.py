@@ -8,11 +8,10 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 from operator import attrgetter
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -172,22 +171,26 @@ def users_files(functions: list, args: Args) -> set[Path]:
 def replaced_parts(script: ModuleType) -> dict[str, object]:
     """What a program has put in the place of the script's own definitions, as `ppo.compute_loss = mine` does."""
     found: dict[str, object] = {}
-    for node in ast.parse(Path(str(script.__file__)).read_bytes()).body:
-        name = getattr(node, "name", "")
-        methods = [f"{name}.{x.name}" for x in node.body if isinstance(x, ast.FunctionDef)] if is_class(node) else []
-        for path in [name, *methods] if name else ():
-            x = attrgetter(path)(script)
-            own = inspect.unwrap(getattr(x, "fget", x))
-            code = getattr(getattr(x, "__code__", None), "co_filename", "")
-            if (own.__module__, getattr(own, "__qualname__", "")) != (script.__name__, path) or is_elsewhere(
-                code, script
-            ):
-                found[path] = x
+    for path in definitions_in(Path(str(script.__file__)).read_bytes()):
+        x = attrgetter(path)(script)
+        own = inspect.unwrap(getattr(x, "fget", x))
+        is_another = (own.__module__, getattr(own, "__qualname__", "")) != (script.__name__, path)
+        file = getattr(getattr(x, "__code__", None), "co_filename", "")
+        if is_another or is_elsewhere(file, script):
+            found[path] = x
     return found
 
 
-def is_class(node: ast.AST) -> TypeGuard[ast.ClassDef]:
-    return isinstance(node, ast.ClassDef)
+@lru_cache(maxsize=16)
+def definitions_in(source: bytes) -> list[str]:
+    """Each function, class and method, as `Agent.loss`."""
+    paths = []
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            paths.append(node.name)
+        if isinstance(node, ast.ClassDef):
+            paths += [f"{node.name}.{x.name}" for x in node.body if isinstance(x, ast.FunctionDef)]
+    return paths
 
 
 def is_elsewhere(file: str, script: ModuleType) -> bool:

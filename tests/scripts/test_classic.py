@@ -29,6 +29,7 @@ def either(request, ppo):
 def test_it_gives_cleanrls_settings(ppo, either):
     for args in (either.Args(classic=True), parse(either, ["--classic"])):
         assert CLEANRL[ppo.__name__].items() <= asdict(args).items()
+    assert vars(either.Args(classic=True)).keys() == asdict(either.Args()).keys()
     assert either.Args().num_envs == parse(either, []).num_envs == 16
 
 

@@ -292,7 +292,7 @@ def test_a_loss_that_cannot_be_traced_whole_is_compiled_alone(quick, graphs, cap
     assert graphs() and capsys.readouterr().out.count("compiles the loss alone") == 1
 
 
-@pytest.mark.parametrize("edit", [("loss.backward()", "(-loss).backward()"), ("(own, limit)", "(own, 1e-7)")])
+@pytest.mark.parametrize("edit", [("loss.backward()", "(-loss).backward()"), ("(own, limit", "(own, 1e-7")])
 def test_an_edit_to_a_copys_step_is_traced_with_it(edit, quick, graphs, capsys):
     both_ways(import_copy("mine", edited(ppo_discrete, *edit)))
     ppo_discrete.train(small(ppo_discrete, **STEADY))
