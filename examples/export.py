@@ -19,6 +19,7 @@ import ast
 import importlib
 import importlib.util
 import sys
+from hashlib import sha256
 from pathlib import Path
 from types import ModuleType
 from typing import cast
@@ -30,10 +31,7 @@ from torch import Tensor, nn
 
 import ppo_continuous as ppo
 from examples.ppo_recurrent import Model as Recurrent
-from plainpg.envs.images import parts_of
-from plainpg.envs.spaces import assemble, count_options, leaves, map_arrays, pick
-from plainpg.runs.format import digest
-from plainpg.runs.migration import migrate
+from plainpg.toolkit import assemble, count_options, leaves, map_arrays, migrate, parts_of, pick
 
 SCRIPTS = ("pg_reinforce", "pg_a2c", "ppo_discrete", "ppo_continuous")
 FUNCTIONS = ("model_fn", "agent_fn")
@@ -82,8 +80,9 @@ class Program(nn.Module):
 
 def export(agent: ppo.Agent, path: str | Path) -> None:
     space = agent.observation_space
-    if isinstance(space, spaces.Dict) and hasattr(agent.args, "actor_keys"):
-        space = spaces.Dict({key: space[key] for key in agent.args.actor_keys})
+    actor_keys = getattr(agent.args, "actor_keys", ())
+    if isinstance(space, spaces.Dict) and actor_keys:
+        space = spaces.Dict({key: space[key] for key in actor_keys})
     space.seed(0)
     samples = [space.sample() for _ in range(16)]
     obs = assemble(space, (torch.tensor(np.array([pick(x, keys) for x in samples])) for keys, _ in leaves(space)))
@@ -142,7 +141,12 @@ def find_program(config: dict, algorithm: str, run: Path) -> ModuleType:
     name, _, start = (config.get("driver") or f"{config['script']}@{config.get('script_hash')}").partition("@")
     own = Path(Path(name).name)
     is_outside = not own.resolve().is_relative_to((run if run.is_dir() else run.parent).resolve())
-    if own.is_file() and is_outside and own.stem not in SCRIPTS and digest(own.read_bytes()).startswith(start):
+    if (
+        own.is_file()
+        and is_outside
+        and own.stem not in SCRIPTS
+        and sha256(own.read_bytes()).hexdigest().startswith(start)
+    ):
         return import_program(own)
     for stem in (config.get("agent_module", "").removeprefix("examples."), own.stem, config["exp_name"]):
         if "agent_fn" in config and stem in (path.stem for path in Path(__file__).parent.glob("*.py")):
@@ -151,7 +155,8 @@ def find_program(config: dict, algorithm: str, run: Path) -> ModuleType:
     return importlib.import_module(algorithm)
 
 
-def load(run: Path, given: Path | None = None) -> ppo.Agent:
+def load(run: Path, given: Path | None = None, device: str = "cpu") -> ppo.Agent:
+    """The agent of a run of any script or example. `given` is the program that made it, if it cannot be found."""
     path = run / "checkpoint.pt" if run.is_dir() else run
     ppo.require(path.is_file(), f"{path} is missing. Give a run that has saved.")
     saved = migrate(path, ppo.FORMAT_VERSION)
@@ -166,7 +171,7 @@ def load(run: Path, given: Path | None = None) -> ppo.Agent:
     for name in (name for name, x in functions.items() if x in (None, vars(script)["Agent"])):
         raise ppo.UserError(f"The run's {name} is not at the top level of {Path(str(program.__file__)).name}. {fix}")
     try:
-        return cast(ModuleType, script).load(run, **functions)
+        return cast(ModuleType, script).load(run, device=device, **functions)
     except ValueError as error:
         raise ppo.UserError(f"{str(error).partition(' Open the run')[0]} {fix}") from error
 

@@ -3,7 +3,7 @@
 A second critic values info["cost"]. The policy follows the reward's advantage less a multiple of the cost's, and the
 multiplier rises while episodes cost too much and falls while they do not.
 Ray et al. (2019), https://cdn.openai.com/safexp-short.pdf
-The multiplier's proportional term is from Stooke et al. (2020), https://arxiv.org/abs/2007.03964
+A proportional term damps the swings: Stooke et al. (2020), https://arxiv.org/abs/2007.03964
 
     python -m examples.ppo_lagrangian --env-id HalfCheetah-v5 --cost-limit 25 --log-info cost \
         --env-wrappers 'examples.ppo_lagrangian:SpeedLimit(3.2096)'
@@ -35,8 +35,8 @@ class Args(ppo.Args):
     eval_episodes: int = 50  # episodes in an evaluation; their costs vary too much for ten to judge a policy
     cost_limit: float = 25.0  # the most that an episode may cost, on average
     cost_target: float = 1.0  # aim at this share of the limit; less leaves a margin, and solves a stricter problem
-    multiplier_rate: float = 0.02  # how fast the multiplier follows the excess cost
-    multiplier_gain: float = 0.2  # how much the latest excess adds to it at once, which damps the swings
+    multiplier_rate: float = 0.15  # how fast the multiplier follows the excess cost
+    multiplier_gain: float = 1.0  # how much the latest excess adds to it at once, which damps the swings
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,17 +80,22 @@ class Agent(ppo.Agent):
         self.episode_costs += spent[steps.done & steps.live].cpu().tolist()
         self.spent = spent[-1]
 
-    def update(self) -> dict[str, float]:
+    def steer(self, cost: float) -> None:
+        """Only when episodes have ended, or with long ones the same excess would be summed again and again."""
         args = self.args
+        excess = (cost - args.cost_target * args.cost_limit) / (args.cost_limit or 1)  # so one rate suits any cost
+        excess = min(1.0, excess)
+        self.integral = max(0.0, self.integral + args.multiplier_rate * excess)
+        self.multiplier = max(0.0, self.integral + args.multiplier_gain * excess)
+
+    def update(self) -> dict[str, float]:
         if self.rollout:
             kept = [ppo.Batch(cost=x.cost, first=x.first, done=x.done, live=x.live) for x in self.rollout]
             self.count_costs(ppo.stack(kept).map(self.tensor))
         if self.episode_costs:
-            self.episodic_cost, self.episode_costs = float(np.mean(self.episode_costs)), []
-        if self.episodic_cost is not None:  # the excess is relative, so that one rate suits any size of cost
-            excess = min(1.0, (self.episodic_cost - args.cost_target * args.cost_limit) / (args.cost_limit or 1))
-            self.integral = max(0.0, self.integral + args.multiplier_rate * excess)
-            self.multiplier = max(0.0, self.integral + args.multiplier_gain * excess)
+            self.episodic_cost = float(np.mean(self.episode_costs))
+            self.episode_costs = []
+            self.steer(self.episodic_cost)
         metrics = super().update() | {"charts/multiplier": self.multiplier}
         return metrics if self.episodic_cost is None else metrics | {"charts/episodic_cost": self.episodic_cost}
 

@@ -17,7 +17,8 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 import ppo_continuous as ppo
-from plainpg.envs.spaces import assemble, leaves
+from plainpg.toolkit import assemble, leaves
+from ppo_discrete import make_head as make_choices
 
 
 @dataclass
@@ -122,7 +123,7 @@ class ProductHead(nn.Module):
 
     def __init__(self, space: Space, args: ppo.Args) -> None:
         super().__init__()
-        self.space, self.parts = space, [make_head(part, args) for _, part in leaves(space)]
+        self.space, self.parts = space, [make_head(part, args, is_part=True) for _, part in leaves(space)]
         self.heads = nn.ModuleList(self.parts)
         self.shares = [head.num_inputs for head in self.parts]
         self.widths = [math.prod(head.shape) for head in self.parts]
@@ -140,8 +141,10 @@ class ProductHead(nn.Module):
         raise ppo.UserError("An action mask cannot be laid over mixed actions. Give --no-action-masks.")
 
 
-def make_head(space: Space, args: ppo.Args) -> ppo.Head:
-    """For Discrete, Box, or any nesting of them. The other examples share it."""
+def make_head(space: Space, args: ppo.Args, is_part: bool = False) -> ppo.Head:
+    """For Discrete, Box, or any nesting of them, and for the Multi spaces alone. The other examples share it."""
+    if isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary) and not is_part:
+        return cast(ppo.Head, make_choices(space, args))  # type: ignore[arg-type]
     if isinstance(space, spaces.Box):
         return ppo.GaussianHead(space, args)
     if isinstance(space, spaces.Discrete):

@@ -9,9 +9,9 @@ de Witt et al. (2020) call this independent PPO, https://arxiv.org/abs/2011.0953
 
 import importlib
 import math
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 
 from gymnasium import Space, spaces
 from gymnasium.vector import VectorEnv
@@ -32,15 +32,15 @@ class Args(ppo.Args):
     action_limit: float = 1e5  # action bounds of this size or more stand for none
 
 
-def env_fn(args: Args) -> VectorEnv:
+def env_fn(args: Args, wrap: Callable = lambda game: game) -> VectorEnv:
     try:
-        make_game = partial(importlib.import_module(args.env_id.replace(":", ".")).parallel_env, **args.env_kwargs)
+        parallel_env = importlib.import_module(args.env_id.replace(":", ".")).parallel_env
     except (ImportError, AttributeError, ValueError) as error:
         fix = "It must be a module with a parallel_env, such as mpe2.simple_spread_v4."
         raise ppo.UserError(f"--env-id {args.env_id}: {error}. {fix}") from error
-    with closing(make_game()) as game:
+    with closing(parallel_env(**args.env_kwargs)) as game:
         copies = math.ceil(args.num_envs / len(game.possible_agents))
-    return from_pettingzoo(make_game, copies)
+    return from_pettingzoo(lambda: wrap(parallel_env(**args.env_kwargs)), copies)
 
 
 class Agent(ppo.Agent):

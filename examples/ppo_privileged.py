@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 import ppo_continuous as ppo
 from examples.ppo_mixed_actions import make_head
-from plainpg.envs.images import parts_of
+from plainpg.toolkit import parts_of
 
 
 @dataclass

@@ -28,7 +28,7 @@ from torch import nn
 
 import ppo_continuous as ppo
 from examples import ppo_privileged
-from plainpg.envs.simulators import CRITIC_GROUPS, actor_group
+from plainpg.toolkit import CRITIC_GROUPS, actor_group
 
 
 @dataclass

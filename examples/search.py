@@ -22,7 +22,7 @@ from optuna.trial import TrialState
 
 import plainpg
 import ppo_discrete as ppo
-from plainpg import secrets
+from plainpg.toolkit import hide, without_secrets
 
 SPACE: dict[str, BaseDistribution] = {
     "learning_rate": FloatDistribution(3e-5, 1e-2, log=True),
@@ -99,13 +99,13 @@ def open_study(args: Args, argv: list[str]) -> None:
         storage, pruner = f"sqlite:///{folder / 'study.db'}", optuna.pruners.MedianPruner(n_startup_trials=3)
         study = optuna.create_study(storage=storage, study_name="ppo", direction="maximize", load_if_exists=True)
         settings = json.dumps(
-            secrets.hide(asdict(args)) | {"typed": None, "trials": None, "final_seeds": None, "run_dir": None}
+            hide(asdict(args)) | {"typed": None, "trials": None, "final_seeds": None, "run_dir": None}
         )
         began_with = json.loads(study.user_attrs.get("settings", "{}") if any(folder.glob("trial-*")) else "{}")
         is_same = all(json.loads(settings).get(name) == x for name, x in began_with.items())
         ppo.require(is_same, f"{folder} holds a search with other flags. Give them again, or another --run-dir.")
         study.set_user_attr("settings", settings)
-        (folder / "command.json").write_text(json.dumps(secrets.without_secrets(argv)))
+        (folder / "command.json").write_text(json.dumps(without_secrets(argv)))
         study.pruner, study.sampler = pruner, optuna.samplers.TPESampler(seed=args.seed + len(study.trials))
         search(args, study)
 
