@@ -9,10 +9,10 @@ train: .venv/requirements-train.installed
 	$(BIN)/python ppo_discrete.py --env-id CartPole-v1 --total-timesteps 1e5
 
 check: .venv/requirements.installed
-	$(BIN)/python -m pytest --numprocesses 2 -m "not slow"
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m "not slow"
 
 test: .venv/requirements.installed
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 lint: .venv/requirements.installed
 	$(BIN)/ruff check .

@@ -17,16 +17,17 @@ try:
 
     from .logs.find import find_runs
     from .logs.own import write_archive
-    from .logs.runs import GIVEN, TRAINING, Reading, Run, is_number
+    from .logs.runs import GIVEN, TRAINING, UNKNOWN, Reading, Run, is_number
     from .logs.sheets import read_references
     from .report import plots, stats, wandb_report
     from .report.folder import deliver
-    from .report.groups import Group, group_runs, is_hash, label_runs, merge_versions, varying
+    from .report.groups import Group, group_runs, is_hash, label_runs, merge_versions, varying, without_copies
     from .report.tables import Row, as_latex, as_markdown, as_text, escape, write_csv
 except ImportError as error:
     sys.exit(f"error: comparing runs needs {error.name}: pip install pandas scipy matplotlib")
 
 Scores = dict[str, dict[str, np.ndarray]]  # by label, then by env
+COLUMNS = "env setting seed path score measure train_return global_step train_seconds".split()  # of `read_runs`
 
 
 def interval(name: str, estimate: stats.Estimate) -> Row:
@@ -65,6 +66,9 @@ def swept_arguments(groups: list[Group]) -> list[str]:
 
 def normalised_scores(groups: list[Group], reference: Path | None, notes: list[str]) -> Scores:
     """On each env, the reference's low scores 0 and its high 1. By default those are the worst and the best run."""
+    if any(group.env_id == UNKNOWN for group in groups):
+        notes.append("Runs whose env is unknown are not ranked, as they may be of different envs. Give --env-id.")
+    groups = [group for group in groups if group.env_id != UNKNOWN]
     everything: dict[str, list[float]] = defaultdict(list)
     for group in groups:
         everything[group.env_id] += group.scores.tolist()
@@ -204,14 +208,14 @@ def wandb_filters(args: argparse.Namespace) -> dict | None:
 def read_runs(*paths: str | Path, metric: str | None = None) -> pd.DataFrame:
     """A row for each run under some paths, with its setting, its results and its arguments. `attrs` has the notes."""
     notes: list[str] = []
-    groups = group_runs(find_runs([Path(x) for x in paths], notes), notes, metric)
+    groups = group_runs(without_copies(find_runs([Path(x) for x in paths], notes), notes), notes, metric)
     rows = []
     for group, run in ((x, run) for x in groups for run in x.runs + x.unscored):
         row = {"env": group.env_id, "setting": group.label, "seed": run.config["seed"], "path": str(run.path)}
         row |= {"score": run.score(group.measure), "measure": group.measure}
         row |= {key: run.summary.get(key) for key in ("train_return", "global_step", "train_seconds")}
         rows.append(row | {key: x for key, x in run.config.items() if key not in row})
-    table = pd.DataFrame(rows)
+    table = pd.DataFrame(rows, columns=None if rows else COLUMNS)
     table.attrs["notes"] = notes
     return table
 
@@ -221,6 +225,7 @@ def compare(args: argparse.Namespace) -> None:
     if args.wandb_report:
         wandb_report.check_installed()
     runs = find_runs(args.folders, notes, Reading(args.smoothing, args.env_id or "", wandb_filters(args)), args.group)
+    runs = without_copies(runs, notes)
     if not runs:
         raise ValueError(" ".join(["found no run to compare.", *notes]))
     logged = {name for run in runs for name in [*run.series, *run.finals]} - {TRAINING}
@@ -260,7 +265,7 @@ def main(argv: list[str]) -> int:
     add("--only", nargs="+", default=["*"], metavar="LABEL", help="show these settings, in this order; * is a wildcard")
     add("--smoothing", type=int, metavar="EPISODES", help="a training return is the mean of the last so many")
     add("--reference", type=Path, metavar="CSV", help="columns env,low,high: the scores that count as 0 and 1")
-    add("--env-id", help="the env of logs that do not name theirs")
+    add("--env-id", help="the env of runs that do not record theirs, whatever their folders are called")
     add("--archive", type=Path, metavar="FILE.jsonl", help="also keep just enough to redraw them, a few kB a run")
     add("--merge-versions", action="store_true", help="ignore edits to the code between its runs")
     add = parser.add_argument_group("Weights & Biases").add_argument

@@ -4,7 +4,7 @@ from functools import partial
 
 import gymnasium as gym
 
-from .envs.pool import Pool
+from .envs.pool import Pool, registered_id
 from .errors import UserError
 
 try:
@@ -21,5 +21,5 @@ def refuse(**options: object) -> gym.Env:
     raise UserError("EnvPool's envs come as one vector env, which does not render. Give --native-envs.")
 
 
-for task in (x for x in envpool.list_all_envs() if x.replace("-", "").replace("_", "").isalnum()):
-    gym.register(f"envpool/{task}", refuse, vector_entry_point=partial(make, task))
+for task in envpool.list_all_envs():
+    gym.register(registered_id(task), refuse, vector_entry_point=partial(make, task))

@@ -3,11 +3,11 @@
 import json
 import math
 import os
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -15,59 +15,66 @@ from tqdm import tqdm
 from plainpg.runs.format import digest
 from plainpg.secrets import hide
 
+from .configs import Record
 from .own import as_series, own_run, version_of
-from .peers import peer_run
+from .peers import take_record, with_results
 from .runs import Reading, Run, is_number
+from .server import Server
 
 if TYPE_CHECKING:
     import wandb
     from wandb.apis.public import Run as Remote
 
 PREFIX = "wandb:"
-PATIENCE = 20  # seconds, for an answer
-# What SB3 and the Zoo put in a config, and is of one run and not of its setting.
-OF_ONE_RUN = re.compile(
-    r"_|wandb_|(uuid|start_time|num_timesteps|tensorboard_log|log_folder|ep_info_buffer|ep_success_buffer|verbose)$"
-)
+PAGE = 10_000  # rows
+NOT_FINITE = ("NaN", "Infinity", "-Infinity")  # W&B gives these as text
 
 
-@contextmanager
-def asking(project: str) -> Iterator["wandb.Api"]:
-    """Whatever fails within this is told in one line."""
-    if not re.fullmatch(r"[^/]+/[^/]+", project):
-        raise ValueError(f"`{project}` is not a project of W&B. Write it as ENTITY/PROJECT.")
-    import wandb
-
-    try:
-        yield wandb.Api(timeout=PATIENCE)
-    except Exception as error:  # the SDK has no one type for a failure
-        cause = " ".join(str(error).split())[:200]
-        if isinstance(error, wandb.errors.UsageError | wandb.errors.AuthenticationError):
-            raise ValueError(f"W&B has no API key, or refused it ({cause}). Run `wandb login`.") from None
-        if re.search("(?i)could not find project|not found", cause):
-            raise ValueError(
-                f"W&B has no project {project} that you may read. Check its entity and its name."
-            ) from None
-        raise ValueError(
-            f"W&B failed to answer for {project} ({cause}). Try again: what was fetched is kept."
-        ) from None
+class Fetched(NamedTuple):
+    remote: "Remote"
+    config: dict
+    summary: dict
+    rows: list[dict]
+    total: int  # of the runs that are being read
 
 
-def history_of(remote: "Remote", address: str) -> list[dict]:
-    """The numbers of every row. `history` would give a sample, whose last episodes are not the run's."""
+def numbers_of(row: dict) -> dict:
+    return {name: float(x) for name, x in row.items() if x in NOT_FINITE or isinstance(x, int | float)}
+
+
+def fetch(server: Server, filters: dict | None, api: "wandb.Api") -> Iterator[Fetched | None]:
+    """With every row: `history` would give a sample, whose last episodes are not the run's. None is a sign of life."""
     home = os.getenv("WANDB_CACHE_DIR") or Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "wandb")
-    path = Path(home, "plainpg", f"{digest([os.getenv('WANDB_BASE_URL'), address])}.json")
-    stamp = [remote.state, remote.created_at, remote.heartbeat_at, remote.history_line_count]
+    remotes = api.runs(server.project, filters, lazy=False)
+    for remote in remotes:
+        server.run_id = remote.id
+        path = Path(home, "plainpg", f"{digest([os.getenv('WANDB_BASE_URL'), server.project, remote.id])}.json")
+        stamp = [remote.state, remote.created_at, remote.heartbeat_at, remote.history_line_count]
+        rows = kept_rows(path, stamp) if remote.state != "running" else []
+        if not rows:
+            for row in remote.scan_history(page_size=PAGE, use_cache=False):  # its own cache never sees a run grow
+                rows.append(numbers_of(row))
+                if len(rows) % PAGE == 1:
+                    yield None
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps({"stamp": stamp, "rows": rows}))
+        yield Fetched(remote, dict(remote.config), dict(remote.summary_metrics), rows, len(remotes))
+
+
+def kept_rows(path: Path, stamp: list) -> list[dict]:
     with suppress(OSError, ValueError, KeyError):
-        if (kept := json.loads(path.read_text()))["stamp"] == stamp and remote.state != "running":
+        kept = json.loads(path.read_text())
+        if kept["stamp"] == stamp:
             return kept["rows"]
-    rows = [
-        {name: math.nan if x == "NaN" else x for name, x in row.items() if x == "NaN" or isinstance(x, int | float)}
-        for row in remote.scan_history(page_size=10_000)
-    ]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({"stamp": stamp, "rows": rows}))
-    return rows
+    return []
+
+
+def series_of(rows: list[dict], clock: str) -> dict[str, np.ndarray]:
+    points = []
+    for row in rows:
+        metrics = {name: x for name, x in row.items() if "/" in name}
+        points.append((row["global_step"], row.get(clock, math.nan), metrics))
+    return as_series(points)
 
 
 def as_ours(path: Path, config: dict, rows: list[dict], notes: list[str], reading: Reading) -> Run:
@@ -76,45 +83,56 @@ def as_ours(path: Path, config: dict, rows: list[dict], notes: list[str], readin
         while logged and logged[-1]["global_step"] >= row["global_step"]:  # it was killed, and logged these again
             logged.pop()
         logged.append(row)
-    last, summary = logged[-1] if logged else {"global_step": 0}, {}
+    last = logged[-1] if logged else {"global_step": 0}
     batch = config["num_envs"] * config["num_steps"] if "num_steps" in config else 1
+    summary = {}
     if last["global_step"] >= config["total_timesteps"] // batch * batch:
-        names = {"train_seconds": "charts/train_seconds", "train_return": "charts/episodic_return_100"}
-        names |= {"global_step": "global_step", "eval_return": "eval/return"}
-        summary = {key: last.get(name) for key, name in names.items()}
-    points = [(x["global_step"], x["charts/train_seconds"], {k: y for k, y in x.items() if "/" in k}) for x in logged]
-    return own_run(path, config, summary, as_series(points), np.empty((0, 3)), notes, reading.window)
+        summary = {
+            "global_step": last["global_step"],
+            "train_seconds": last.get("charts/train_seconds"),
+            "train_return": last.get("charts/episodic_return_100"),
+            "eval_return": last.get("eval/return"),
+        }
+    series = series_of(logged, "charts/train_seconds")
+    return own_run(path, hide(config), summary, series, np.empty((0, 3)), notes, reading.window)
 
 
 def as_theirs(path: Path, config: dict, rows: list[dict], notes: list[str], reading: Reading) -> Run | None:
-    stepped = [x for x in rows if is_number(x.get("global_step"))]
-    points = [
-        (x["global_step"], x.get("_runtime", math.nan), {k: y for k, y in x.items() if "/" in k}) for x in stepped
-    ]
-    unsaid = {"exp_name": path.parts[1], "seed": path.name, "env_id": None}  # the project, and the run's id
-    arguments = {key: x for key, x in config.items() if not OF_ONE_RUN.match(key) and " at 0x" not in str(x)}
-    unsaid |= {} if arguments else {"folder": str(path)}  # then nothing shows that two runs are alike
-    run = Run(path, unsaid, {}, as_series(points), source="SB3")
-    return peer_run(run, arguments, np.empty((0, 3)), notes, reading.window)
+    series = series_of([row for row in rows if is_number(row.get("global_step"))], "_runtime")
+    unsaid = {"exp_name": path.parts[1], "env_id": None, "folder": str(path)}  # nothing yet shows that two are alike
+    run = Run(path, unsaid, {}, series, source="SB3")
+    take_record(run, Record(config, path.name))
+    return with_results(run, np.empty((0, 3)), notes, reading.window)
+
+
+def as_run(project: str, fetched: Fetched, notes: list[str], reading: Reading) -> Run | None:
+    remote = fetched.remote
+    path = Path(PREFIX + project, remote.group or "", remote.id)
+    is_ours = "script_hash" in fetched.config
+    run = (as_ours if is_ours else as_theirs)(path, fetched.config, fetched.rows, notes, reading)
+    if run is None:
+        return None
+    run.in_wandb = f"{project}/{remote.id}"
+    whole_summary = fetched.summary.get("plainpg")  # as summary.json, which says if the code was edited on the way
+    if remote.state != "finished":
+        notes.append(f"{path} ({remote.name}) is {remote.state} in W&B.")
+        run.summary = {}
+    elif is_ours and run.summary and isinstance(whole_summary, str):
+        run.summary = json.loads(whole_summary)
+        run.version = version_of(fetched.config, run.summary)
+    return run
 
 
 def read_project(project: str, notes: list[str], reading: Reading) -> list[Run]:
-    with asking(project) as api:
-        remotes = api.runs(project, reading.wandb_filters, lazy=False)
-        fetched = [
-            (x, dict(x.config), dict(x.summary_metrics), history_of(x, f"{project}/{x.id}"))
-            for x in tqdm(remotes, f"Reading {project}", len(remotes), unit=" runs")
-        ]
+    server = Server(project)
     runs = []
-    for remote, config, summary, rows in fetched:
-        path, is_ours = Path(PREFIX + project, remote.group or "", remote.id), "script_hash" in config
-        if run := (as_ours if is_ours else as_theirs)(path, hide(config), rows, notes, reading):
-            if remote.state != "finished":
-                notes.append(f"{path} ({remote.name}) is {remote.state} in W&B.")
-                run.summary = {}
-            elif is_ours and run.summary and isinstance(whole := summary.get("plainpg"), str):
-                run.summary = json.loads(whole)  # as summary.json, which also says if the code was edited on the way
-                run.version = version_of(config, run.summary)
-            run.in_wandb = f"{project}/{remote.id}"
-            runs.append(run)
-    return runs
+    bar = None  # until a run has come, so that a failure is all that is printed
+    try:
+        for fetched in filter(None, server.stream(partial(fetch, server, reading.wandb_filters))):
+            bar = bar or tqdm(desc=f"Reading {project}", total=fetched.total, unit=" runs")
+            bar.update()
+            runs.append(as_run(project, fetched, notes, reading))
+    finally:
+        if bar:
+            bar.close()
+    return [run for run in runs if run]

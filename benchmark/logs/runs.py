@@ -16,8 +16,12 @@ from plainpg.runs.format import BOOKKEEPING
 CURVE_POINTS, WINDOW = 100, 100  # the episodes that a final training return is the mean of
 REACH = 0.025  # of a run's steps, to each side of a point of its curve
 EVALUATION, TRAINING, GIVEN = "evaluation return", "training return", "value as given"
+UNKNOWN = "unknown"  # the env of a run that names none
+FINISHED = 0.9  # of the steps that were expected, for a log that does not say whether its run finished
+WRITTEN = ".compare.json"  # lists the files that compare wrote in a folder, with their hashes
 FUNCTIONS = ("env_fn", "model_fn", "agent_fn", "eval_env_fn", "on_iteration")
-UNSAID: dict = {"env_wrappers": [], "freeze_obs_norm": False, "classic": False}  # by a script that lacks the flag
+# What a config means by leaving one of these out.
+UNSAID: dict = {"env_kwargs": {}, "env_wrappers": [], "freeze_obs_norm": False, "classic": False}
 
 
 class Reading(NamedTuple):
@@ -78,7 +82,9 @@ class Run:
     def arguments(self) -> dict[str, str]:
         """All that tells it from other runs of its name, but for the version of its script."""
         hidden = {*BOOKKEEPING, "env_id", "exp_name", "script_hash", "format_version"}
-        config = UNSAID | self.config if self.source == "plainpg" else self.config
+        config = {key: x for key, x in self.config.items() if x != {}}  # as W&B drops them
+        if self.source == "plainpg":
+            config = UNSAID | config
         arguments = {key: as_text(value) for key, value in sorted(config.items()) if key not in hidden}
         if self.config.get("init_from"):  # format 1 kept only the path of the run that it started from
             arguments.setdefault("init_setting", str(self.config["init_from"]))

@@ -81,7 +81,10 @@ def read_results(path: Path, notes: list[str]) -> list[Run]:
             raise ValueError(f"{path}, line {line}, gives a second value for one env, setting, seed and step.")
     runs, spellings = [], dict[str, str]()
     for name in dict.fromkeys(name for run in points for name in run[:2]):
-        if (first := spellings.setdefault(normalize("NFKC", name).casefold().rstrip("."), name)) != name:
+        first = spellings.setdefault(normalize("NFKC", name).casefold().rstrip("."), name)
+        if first != name and first.casefold() == name.casefold():
+            raise ValueError(f"{path} has both `{first}` and `{name}`. Spell them alike, or make them differ in more.")
+        if first != name:
             notes.append(f"{path}: `{first}` and `{name}` are taken for two names. If they are one, spell them alike.")
     for (env_id, setting, seed), values in points.items():
         series = np.array([[step, math.nan, value] for step, value in sorted(values.items())])

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from plainpg.runs.format import digest
 
-LEDGER = ".compare.json"  # the hash of each file, as it was written
+from ..logs.runs import WRITTEN
 
 
 def deliver(drafts: Path, out: Path, inputs: list[Path]) -> None:
     files = {path.name: path.read_bytes() for path in drafts.iterdir()}
     try:
-        written = dict(json.loads((out / LEDGER).read_text())) if (out / LEDGER).exists() else {}
+        written = dict(json.loads((out / WRITTEN).read_text())) if (out / WRITTEN).exists() else {}
     except (ValueError, TypeError):
-        raise ValueError(f"{out / LEDGER} is damaged. Empty that folder, or give another --out.") from None
+        raise ValueError(f"{out / WRITTEN} is damaged. Empty that folder, or give another --out.") from None
     read = {path.resolve() for path in inputs}
     present = [path for path in (out.iterdir() if out.exists() else ()) if path.name in files or path.name in written]
     ours = [
@@ -25,6 +25,6 @@ def deliver(drafts: Path, out: Path, inputs: list[Path]) -> None:
     out.mkdir(parents=True, exist_ok=True)
     for path in ours:
         path.unlink()
-    (out / LEDGER).write_text(json.dumps({name: digest(content) for name, content in files.items()}, indent=2))
+    (out / WRITTEN).write_text(json.dumps({name: digest(content) for name, content in files.items()}, indent=2))
     for name, content in files.items():
         (out / name).write_bytes(content)

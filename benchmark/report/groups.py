@@ -7,9 +7,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..logs.runs import EVALUATION, FUNCTIONS, GIVEN, TRAINING, Run, as_text, is_number
+from plainpg.runs.format import digest
 
-FINISHED = 0.9  # of the steps of its setting's longest seed, for a log that does not say whether its run finished
+from ..logs.runs import EVALUATION, FINISHED, FUNCTIONS, GIVEN, TRAINING, Run, as_text, is_number
+
+LONGEST_VALUE = 40
+LONGEST_LABEL = 100
 
 
 @dataclass
@@ -83,8 +86,20 @@ def described(arguments: dict[str, str], preset: dict[str, str], varying: set[st
     words = []
     for key, x in arguments.items():
         if x != preset[key] if key in preset else key in varying:
-            words.append(f"{key}={x}")
+            words.append(f"{key}={shortened(x, LONGEST_VALUE)}")
     return words
+
+
+def shortened(text: str, length: int) -> str:
+    """One that is cut ends in a hash, so that it still differs from the others."""
+    text = " ".join(text.split())
+    return text if len(text) <= length else f"{text[: length - 9]}...{digest(text)[:6]}"
+
+
+def joined(name: str, words: list[str]) -> str:
+    """If they do not all fit, the shortest come first, as those say most."""
+    label = " ".join([name, *words])
+    return label if len(label) <= LONGEST_LABEL else shortened(" ".join([name, *sorted(words, key=len)]), LONGEST_LABEL)
 
 
 def label_runs(runs: list[Run]) -> list[str]:
@@ -92,7 +107,7 @@ def label_runs(runs: list[Run]) -> list[str]:
     names = [run.name for run in runs]
     plain = []
     for run, words in zip(runs, differences(runs, names, readable), strict=True):
-        plain.append(" ".join([f"{run.name} classic" if run.preset else run.name, *words]))
+        plain.append(joined(f"{run.name} classic" if run.preset else run.name, words))
     versions = defaultdict(set)
     for run, label in zip(runs, plain, strict=True):
         versions[label].add(run.version)
@@ -100,7 +115,7 @@ def label_runs(runs: list[Run]) -> list[str]:
     for run, label, hashes in zip(runs, plain, differences(runs, plain, hashed), strict=True):
         if run.version and len(versions[label]) > 1:
             label = label.replace(run.name, f"{run.name}@{'+'.join(x[:8] for x in run.version.split('+'))}", 1)
-        labels.append(run.group or " ".join([label, *hashes]))
+        labels.append(run.group or joined(label, hashes))
     return labels
 
 
@@ -120,10 +135,39 @@ def choose_measure(env_id: str, runs: list[Run], metric: str | None, notes: list
     return measure
 
 
+def setting_of(run: Run) -> str:
+    return json.dumps([run.source, run.version, run.arguments])
+
+
+def without_copies(runs: list[Run], notes: list[str]) -> list[Run]:
+    """A run may be read both from the disk and from W&B. The first is kept, unless only the second is finished."""
+    kept: dict[object, Run] = {}
+    for i, run in enumerate(runs):
+        run_id = run.config.get("run_id")
+        key = (run_id, str(run.config["seed"]), run.name) if run_id else i
+        first = kept.setdefault(key, run)
+        is_copy = first is not run and bool(first.in_wandb) != bool(run.in_wandb)
+        if is_copy:
+            notes.append(f"{run.path} and {first.path} are one run, which is counted once.")
+            kept[key] = first if first.summary else run
+            kept[key].in_wandb = first.in_wandb or run.in_wandb
+        elif first is not run:
+            kept[i] = run
+    return list(kept.values())
+
+
+def repeats(run: Run, other: Run, measure: str) -> bool:
+    """Our runs record all that they depend on. Of another library's, only an equal result shows it."""
+    if as_text(run.config["seed"]) != as_text(other.config["seed"]) or setting_of(run) != setting_of(other):
+        return False
+    return run.source == "plainpg" or run.score(measure) == other.score(measure)
+
+
 def group_runs(runs: list[Run], notes: list[str], metric: str | None = None, labels: Sequence[str] = ()) -> list[Group]:
-    by_env, members = defaultdict(list), defaultdict(list)
+    by_env = defaultdict(list)
+    members = defaultdict(list)
     for run, label in zip(runs, labels or label_runs(runs), strict=True):
-        identity = "" if run.group else json.dumps([run.source, run.version, run.arguments])
+        identity = "" if run.group else setting_of(run)
         by_env[str(run.config["env_id"])].append(run)
         members[str(run.config["env_id"]), label, identity].append(run)
     measures = {env_id: choose_measure(env_id, here, metric, notes) for env_id, here in sorted(by_env.items())}
@@ -148,12 +192,14 @@ def make_group(env_id: str, label: str, runs: list[Run], measure: str, notes: li
     for run in unscored:
         why = f"has no final {measure}, or one that is NaN" if run.summary else "is unfinished"
         notes.append(f"{run.path} {why}, and is left out of the scores.")
-    by_seed: dict[str, Run] = {}
+    kept: list[Run] = []
     for run in scored or unscored:
-        if (first := by_seed.setdefault(as_text(run.config["seed"]), run)) is not run:
+        if first := next((other for other in kept if repeats(run, other, measure)), None):
             notes.append(f"{run.path} is left out: it repeats the setting and seed of {first.path}.")
+        else:
+            kept.append(run)
         notes += [f"{run.path} warned: {warning}" for warning in run.summary.get("warnings", [])]
-    return Group(env_id, label, list(by_seed.values()), measure, unscored if scored else [])
+    return Group(env_id, label, kept, measure, unscored if scored else [])
 
 
 def note_pooling(group: Group, notes: list[str]) -> None:

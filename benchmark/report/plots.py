@@ -112,9 +112,11 @@ def plot_curves(
     figure = Figure(figsize=look.size or (3.3 * columns + 0.6, 2.6 * rows + 0.4), layout="constrained")
     if title := caption(groups, metric, look.band) if look.title is None else cell(look.title):
         figure.suptitle(textwrap.fill(title, characters_across(figure)), fontsize="small")
+    room = max(1, (characters_across(figure) - 14) // columns)  # beneath a panel, beside the labels of the y axes
     for i, (env_id, timed) in enumerate(panels):
         axes = figure.add_subplot(rows, columns, i + 1, title=cell(env_id))
-        axes.set(xlabel="Training time (s)" if timed else look.xlabel or "Environment steps")
+        xlabel = "Training time (s)" if timed else look.xlabel or "Environment steps"
+        axes.set(xlabel=textwrap.fill(xlabel, room, break_long_words=False))
         axes.set(ylabel="" if i % columns else look.ylabel or axis_name(groups, metric))
         axes.xaxis.set_major_formatter("{x:g}" if timed else EngFormatter(sep=""))
         for group in sorted(groups, key=lambda group: labels.index(group.label)):

@@ -3,17 +3,17 @@
 import importlib.util
 from collections import defaultdict
 
-from ..logs.remote import asking
+from plainpg.runs.format import FORMAT_VERSION
+from plainpg.runs.migration import migrate
+
 from ..logs.runs import Run
+from ..logs.server import Server
 from .groups import Group
 
 LOSSES = ["policy_loss", "value_loss", "entropy", "approx_kl", "clipfrac", "explained_variance"]
-# By source: the names of its training return and of its evaluation.
-RETURNS = {
-    "SB3": ("rollout/ep_rew_mean", "eval/mean_reward"),
-    "CleanRL": ("charts/episodic_return", "eval/episodic_return"),
-}
-OURS = ("charts/episodic_return", "eval/return")
+# By source. CleanRL logs its evaluation by the episode's number, so that has no curve.
+TRAINING = {"plainpg": "charts/episodic_return", "SB3": "rollout/ep_rew_mean", "CleanRL": "charts/episodic_return"}
+EVALUATION = {"plainpg": "eval/return", "SB3": "eval/mean_reward"}
 
 
 def check_installed() -> None:
@@ -26,14 +26,19 @@ def address_of(run: Run, entity: str) -> str:
     config = run.config
     if run.in_wandb or not (run.source == "plainpg" and config.get("track")):
         return run.in_wandb
-    return f"{config.get('wandb_entity') or entity}/{config['wandb_project_name']}/{config['run_id']}"
+    place = {"entity": config.get("wandb_entity"), "project": config["wandb_project_name"], "id": config["run_id"]}
+    if (checkpoint := run.path / "checkpoint.pt").exists():  # in a sweep, W&B chooses the project and the id
+        place |= migrate(checkpoint, FORMAT_VERSION)["extras"].get("tracking", {}).get("place", {})
+    return f"{place['entity'] or entity}/{place['project']}/{place['id']}"
 
 
 def save_report(project: str, groups: list[Group], tables: str) -> str:
     """Gives its address. Each setting is a set of runs, named by their ids, so the panels pool what the table does."""
     import wandb_workspaces.reports.v2 as wr
 
-    entity, _, name = project.partition("/")
+    server = Server(project)
+    entity, name = project.split("/")
+    addresses = {id(run): address_of(run, entity) for group in groups for run in group.runs}
 
     def panel(title: str, x: str, metrics: set[str]) -> wr.LinePlot:
         band: dict = {"groupby_aggfunc": "mean", "groupby_rangefunc": "minmax"}
@@ -42,34 +47,35 @@ def save_report(project: str, groups: list[Group], tables: str) -> str:
     def runsets(here: list[Group]) -> list[wr.Runset]:
         ids = defaultdict(list)
         for group in here:
-            for address in filter(None, (address_of(run, entity) for run in group.runs)):
-                ids[group.label, *address.split("/")[:2]].append(address.split("/")[2])
+            for address in filter(None, (addresses[id(run)] for run in group.runs)):
+                owner, place, run_id = address.split("/")
+                ids[group.label, owner, place].append(run_id)
         one_curve = ["config.exp_name"]  # which the runs of a setting share
         return [
             wr.Runset(owner, place, name=label, filters=f"ID in {x!r}", groupby=one_curve)
             for (label, owner, place), x in ids.items()
         ]
 
-    returns: list = [wr.H1("Returns")]
-    losses: list = [wr.H1("Losses")]
+    def return_panels(sources: set[str]) -> list:
+        training = {TRAINING[source] for source in sources}
+        clock = "charts/train_seconds" if sources == {"plainpg"} else "RelativeTime(Process)"
+        panels = [panel("Training return", "global_step", training), panel("Training return by time", clock, training)]
+        if evaluation := {EVALUATION[source] for source in sources & EVALUATION.keys()}:
+            panels.append(panel("Evaluation return", "global_step", evaluation))
+        return panels
+
+    returns: list = []
+    losses: list = []
     for env_id in dict.fromkeys(group.env_id for group in groups):
         here = [group for group in groups if group.env_id == env_id]
-        sources = {run.source for group in here for run in group.runs if address_of(run, entity)}
-        if sources:
-            training, evaluation = map(set, zip(*(RETURNS.get(x, OURS) for x in sources), strict=True))
-            clock = "charts/train_seconds" if sources == {"plainpg"} else "RelativeTime(Process)"
-            curves = [
-                panel("Training return", "global_step", training),
-                panel("Training return by time", clock, training),
-            ]
-            curves.append(panel("Evaluation return", "global_step", evaluation))
-            returns += [wr.H2(env_id), wr.PanelGrid(runsets=runsets(here), panels=[*curves])]
-            each = [panel(x, "global_step", {f"losses/{x}"}) for x in LOSSES]
-            losses += [wr.H2(env_id), wr.PanelGrid(runsets=runsets(here), panels=[*each])]
-    if len(returns) == 1:
-        raise ValueError(
-            "--wandb-report: none of these runs is in W&B. Train with --track, or name wandb:ENTITY/PROJECT."
-        )
-    with asking(project):
-        blocks: list = [wr.H1("Results"), wr.MarkdownBlock(tables), *returns, *losses]
-        return wr.Report(project=name, entity=entity, title="Comparison of runs", blocks=blocks).save().url
+        if sources := {run.source for group in here for run in group.runs if addresses[id(run)]}:
+            returns += [wr.H2(env_id), wr.PanelGrid(runsets=runsets(here), panels=return_panels(sources))]
+            each: list = [panel(x, "global_step", {f"losses/{x}"}) for x in LOSSES]
+            losses += [wr.H2(env_id), wr.PanelGrid(runsets=runsets(here), panels=each)]
+    if not returns:
+        fix = "Train with --track, or name wandb:ENTITY/PROJECT."
+        raise ValueError(f"--wandb-report: none of these runs is in W&B. {fix}")
+    blocks: list = [wr.H1("Results"), wr.MarkdownBlock(tables), wr.H1("Returns"), *returns, wr.H1("Losses"), *losses]
+    report = wr.Report(project=name, entity=entity, title="Comparison of runs", blocks=blocks)
+    (address,) = server.stream(lambda api: iter([report.save().url]))
+    return address

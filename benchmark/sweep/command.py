@@ -4,6 +4,7 @@ Flags after -- go to every script. In them, {seed} stands for each run's seed.
 """
 
 import argparse
+import importlib.util
 import itertools
 import re
 import shlex
@@ -88,6 +89,10 @@ def plan(args: argparse.Namespace, flags: list[str]) -> list[Job]:
 
 
 def check(args: argparse.Namespace) -> None:
+    if not args.dry_run and not importlib.util.find_spec("fcntl"):
+        raise ValueError(
+            "a sweep needs Linux or macOS. On Windows, use WSL, or run the commands that --dry-run prints."
+        )
     if args.workers is not None and args.workers < 1:
         raise ValueError("--workers must be at least 1.")
     for name in ("partition", "gpus", "time_limit", "sbatch"):

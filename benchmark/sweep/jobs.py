@@ -1,6 +1,5 @@
 """One run of a sweep: where it lives, and the command that starts or resumes it."""
 
-import fcntl
 import json
 import os
 import re
@@ -77,6 +76,8 @@ class Job:
 
     def start(self) -> subprocess.Popen[bytes]:
         """Start or resume the run. Raises BlockingIOError while a process of another sweep is running it."""
+        import fcntl  # here, so that on Windows the command can say what it needs
+
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with self.log.open("ab") as log:
             try:  # the process inherits the log, and so holds this lock for as long as it lives

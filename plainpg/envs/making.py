@@ -19,6 +19,7 @@ from ..errors import UserError, require
 from ..protocols import AnyEnv, Args, EnvFn, Envs, NewEnv
 from ..secrets import values_in
 from . import quieting
+from .pool import registered_id
 from .recorder import Recorder
 from .simulators import as_known_kind
 from .spaces import check_supported
@@ -105,6 +106,8 @@ def make_by_id(make_env: Callable[[Args], AnyEnv], args: Args) -> AnyEnv:
 def explained(args: Args) -> Iterator[None]:
     """Turns Gymnasium's failures to find or make --env-id into refusals. An env's own exceptions pass."""
     env_id = args.env_id
+    _, is_pooled, task = env_id.partition(":envpool/")
+    require(not (is_pooled and "/" in task), f"Write --env-id {env_id} as plainpg.envpool:{registered_id(task)}")
     package = re.split("[.:]", env_id)[0] if ":" in env_id else "gymnasium"
     found = package in sys.modules or (package and importlib.util.find_spec(package))
     require(found, f"--env-id {env_id}: no module `{package}`. Install it, or run from the folder it is in.")

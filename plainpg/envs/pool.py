@@ -7,6 +7,12 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from ..errors import require
 
 TRUE_SCORE = "true_score"  # in the last info of a whole episode
+NO_LIMIT = 2**31 - 1
+
+
+def registered_id(task: str) -> str:
+    """A Gymnasium id has room for one slash."""
+    return f"envpool/{task.replace('/', '.')}"
 
 
 def is_pool(env: object) -> bool:
@@ -23,7 +29,11 @@ class Pool(VectorEnv):
         self.num_envs, self.metadata = pool.num_envs, {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self.single_observation_space = pool.single_observation_space
         self.single_action_space = pool.single_action_space
-        self.spec = EnvSpec(name, max_episode_steps=self.config["max_episode_steps"])
+        self.spec = EnvSpec(name)
+        steps = self.config["max_episode_steps"]
+        self.limit: int | None = None if steps >= NO_LIMIT else steps  # not in the spec, which make_vec replaces
+        if "env_seed" in self.config:  # a seed for each env would outrank the run's
+            self.config["env_seed"] = []
         self.has_lives = self.config.get("episodic_life", False)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:

@@ -3,6 +3,7 @@
 import csv
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from helpers import flags, read_json
@@ -12,6 +13,7 @@ from torch.utils.tensorboard import SummaryWriter
 import ppo_discrete
 from benchmark import compare
 from benchmark.logs import find, runs
+from benchmark.report import plots
 
 
 def results(*argv):
@@ -226,3 +228,57 @@ def test_the_env_that_is_given_is_not_guessed_from_a_folders_name():
     assert {label: row["env_id"] for label, row in found.items()} == dict.fromkeys(
         ["SB3 a2c", "SB3 ppo"], "LunarLander-v2"
     )
+
+
+def test_the_env_that_is_given_wins_over_a_folder_that_looks_like_one():
+    for seed in (1, 2):
+        write_monitor(path := Path(f"my-thesis-v2/ppo/seed{seed}/monitor.csv"), [seed])
+        path.write_text(path.read_text().replace('"A-v0"', "null"))
+    (row,) = results("my-thesis-v2", "--env-id", "LunarLander-v2").values()
+    assert (row["env_id"], row["seeds"]) == ("LunarLander-v2", "2")
+
+
+def test_a_monitor_file_that_envs_have_written_over_is_refused(capsys):
+    from stable_baselines3.common.monitor import Monitor
+
+    envs = [Monitor(gym.make("CartPole-v1"), "logs/all") for _ in range(4)]
+    for seed, env in enumerate(envs):
+        env.reset(seed=seed)
+        env.action_space.seed(seed)
+    for env in envs * 2000:
+        if any(env.step(env.action_space.sample())[2:4]):
+            env.reset()
+    for env in envs:
+        env.close()
+    assert compare.main(["logs", "--out", "out"]) == 2 and "a file of its own" in capsys.readouterr().err
+
+
+def test_names_that_differ_only_in_their_case_are_refused(capsys):
+    Path("table.csv").write_text(TABLE.replace("paper", "PAPER", 1))
+    assert compare.main(["table.csv", "--out", "out"]) == 2 and "`PAPER` and `paper`" in capsys.readouterr().err
+
+
+def test_runs_with_one_seed_are_repeats_only_if_their_results_agree():
+    for name, last in {"a": "1234.5", "b": "1234.5", "c": "7"}.items():
+        Path(f"{name}.csv").write_text(TABLE.replace("1234.5", last))
+    assert means("a.csv", "b.csv", "c.csv") == {"paper": (3, approx((1234.5 + 3 + 7) / 3))}
+
+
+def test_read_runs_skips_what_compare_wrote_and_has_its_columns_without_runs():
+    Path("empty").mkdir()
+    Path("table.csv").write_text(TABLE)
+    results("table.csv")
+    found, nothing = compare.read_runs("."), compare.read_runs("empty")
+    assert len(found) == 2 and not any("out" in note for note in found.attrs["notes"])
+    assert nothing.empty and list(nothing) == list(found)[:9]
+
+
+def test_the_labels_of_a_small_figure_are_whole(monkeypatch):
+    Path("table.csv").write_text(TABLE + TABLE.partition("\n")[2].replace("A,", "B,"))
+    figures = {}
+    monkeypatch.setattr(plots, "save", lambda figure, stem, **_: figures.setdefault(stem.name, figure))
+    results("table.csv", "--size", "3.25", "2.2")
+    figure = figures["curves_steps"]
+    figure.draw_without_rendering()
+    first, second = (axes.xaxis.label.get_window_extent() for axes in figure.axes)
+    assert first.x0 >= 0 and first.x1 < second.x0 and second.x1 <= figure.bbox.x1

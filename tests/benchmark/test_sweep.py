@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shlex
 import signal
 import subprocess
@@ -13,6 +14,7 @@ import yaml
 from helpers import (
     ROOT,
     checkpoint,
+    flags,
     python,
     read_json,
     snapshot,
@@ -21,6 +23,7 @@ from helpers import (
 )
 
 import ppo_discrete
+from benchmark.compare import read_runs
 from benchmark.logs.own import read_archive
 from benchmark.logs.runs import EVALUATION, TRAINING
 from benchmark.results import suite
@@ -223,3 +226,22 @@ def test_a_queued_run_does_not_start_on_an_env_that_was_edited_meanwhile(stub, c
 def test_a_secret_does_not_become_the_name_of_a_folder(stub, capsys):
     assert sweep.main([*STUB_SWEEP, "--grid", 'env-kwargs={"token": "hunter2"},{}']) == 2
     assert "hunter2" not in "".join(capsys.readouterr()) and not Path("out put").exists()
+
+
+def test_each_seed_starts_from_its_own_parent():
+    for seed in (1, 2):
+        ppo_discrete.main(flags(ppo_discrete, seed=seed, run_dir=f"parents/{seed}"))
+    own = [x for x in flags(ppo_discrete, init_from="parents/{seed}", learning_rate=0) if "run_dir" not in x]
+    argv = ["--scripts", "ppo_discrete", "--env-ids", "CartPole-v1", "--seeds", "1", "2", "--workers", "2"]
+    python("-m", "benchmark.sweep", *argv, "--out", "out", "--", *own)
+    for seed in (1, 2):
+        (child,) = Path("out").glob(f"*/*/seed-{seed}")
+        assert weights(child)["actor.0.weight"] == weights(f"parents/{seed}")["actor.0.weight"]
+    assert read_runs("out")["setting"].nunique() == 1
+
+
+def test_on_windows_it_says_what_it_needs(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "fcntl", None)
+    runpy.run_module("benchmark.sweep.jobs")  # it can be imported
+    assert sweep.main(["--scripts", "ppo_discrete", "--env-ids", "CartPole-v1", "--out", "out"]) == 2
+    assert "Linux or macOS" in capsys.readouterr().err and not Path("out").exists()

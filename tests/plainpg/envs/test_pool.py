@@ -40,3 +40,33 @@ def test_atari_is_scored_by_whole_games_unclipped(script):
     assert 3 * len(episodes()) <= lives < 3 * (len(episodes()) + 2) and max(x.reward.max() for x in seen) == 1
     assert 0 < sum(x for _, x, _ in episodes()) <= 50 * paid and all(x % 50 == 0 for _, x, _ in episodes())
     assert read_json("run/summary.json")["eval_return"] % 25 == 0
+
+
+@pytest.mark.parametrize(("task", "limit"), [("Breakout-v5", 27_000), ("CliffWalking-v0", None)])
+def test_a_pools_time_limit_is_its_own(script, task, limit):
+    args = small(script, env_id=f"plainpg.envpool:envpool/{task}", native_envs=True)
+    for env_fn in (None, lambda: envpool.make_gymnasium(task, num_envs=2)):
+        envs = script.make_envs(env_fn, args, training=False)
+        assert (envs.limit, envs.longest) == (limit, limit or 10_000)
+        envs.close()
+
+
+def test_a_pool_with_no_limit_is_evaluated_up_to_the_cap(script, monkeypatch):
+    monkeypatch.setattr(script.Envs, "step_cap", 20)
+    script.main(flags(script, env_id="plainpg.envpool:envpool/CliffWalking-v0", native_envs=True, learning_rate=0))
+    assert read_json("run/summary.json")["eval_return"] in (-20, -2000)
+
+
+def test_a_pool_that_was_made_with_a_seed_for_each_env_obeys_the_runs(script):
+    for seed in (1, 2):
+        args = small(script, seed=seed, run_dir=str(seed))
+        envs = script.make_envs(lambda: envpool.make_gymnasium("CartPole-v1", num_envs=2, seed=[5, 6]), args)
+        envs.reset([seed, 9])
+        assert envs.obs.tolist() == envpool.make_gymnasium("CartPole-v1", num_envs=2, seed=seed).reset()[0].tolist()
+
+
+def test_a_task_with_a_slash_is_told_its_id(script):
+    with pytest.raises(SystemExit, match="as plainpg.envpool:envpool/phys2d.CartPole-v0"):
+        script.main(flags(script, env_id="plainpg.envpool:envpool/phys2d/CartPole-v0", native_envs=True))
+    script.main(flags(script, env_id="plainpg.envpool:envpool/phys2d.CartPole-v0", native_envs=True))
+    assert episodes()
