@@ -47,7 +47,8 @@ def result_row(group: Group) -> Row:
 
 def run_rows(groups: list[Group]) -> list[Row]:
     runs = [(group, run) for group in groups for run in group.runs + group.unscored]
-    names, rows = varying([run for _, run in runs if "folder" not in run.config and run.source != "table"]), []
+    names = varying([run for _, run in runs if "folder" not in run.config and run.source != "table"])
+    rows = []
     for group, run in runs:
         row: Row = {"env": group.env_id, "setting": group.label, "seed": run.config["seed"]}
         row["score"] = run.score(group.measure)
@@ -87,8 +88,11 @@ def normalised_scores(groups: list[Group], reference: Path | None, notes: list[s
 
 
 def aggregate_rows(scores: Scores, notes: list[str]) -> list[Row]:
-    env_ids, rows = set().union(*scores.values()), []
-    for label, by_env in scores.items() if len(env_ids) > 1 else []:
+    env_ids = set().union(*scores.values())
+    rows = []
+    if len(env_ids) < 2:
+        return []
+    for label, by_env in scores.items():
         if missing := sorted(env_ids - by_env.keys()):
             notes.append(f"{label} is left out of the IQM across envs: it has no score on {', '.join(missing)}.")
             continue
@@ -114,16 +118,17 @@ def choose(runs: list[Run], args: argparse.Namespace, notes: list[str]) -> tuple
     places = sorted(set(labels))  # a setting keeps its place, and so its colour, under a new name
 
     def matching(pattern: str) -> list[str]:
-        known = places
-        if not (found := [pattern] if pattern in known else [x for x in known if fnmatchcase(x, pattern)]):
-            raise ValueError(f"no setting is labelled `{pattern}`. There are: {'; '.join(known)}")
+        found = [pattern] if pattern in places else [x for x in places if fnmatchcase(x, pattern)]
+        if not found:
+            raise ValueError(f"no setting is labelled `{pattern}`. There are: {'; '.join(places)}")
         return found
 
     for pattern, name in args.label:
         old, *others = matching(pattern)
         if others or (name in labels and name != old):
             raise ValueError(f"--label would call two settings `{name}`. Give each a name of its own.")
-        labels, places = ([name if label == old else label for label in each] for each in (labels, places))
+        labels = [name if label == old else label for label in labels]
+        places[places.index(old)] = name
     order = list(dict.fromkeys(label for pattern in args.only for label in matching(pattern)))
     kept = [i for i, label in enumerate(labels) if label in order]
     groups = group_runs([runs[i] for i in kept], notes, args.metric, [labels[i] for i in kept])
@@ -139,16 +144,18 @@ def add_caveats(groups: list[Group], metric: str | None, notes: list[str]) -> No
     if any(stats.MIN_SEEDS <= len(group.scores) < stats.ENOUGH_SEEDS for group in groups):
         few = f"Fewer than {stats.ENOUGH_SEEDS} is too few seeds for the interval of a mean to hold its 95%"
         notes.append(f"{few} when scores are skewed or some seeds fail. The other intervals hold up better.")
+    smoothings = sorted({run.smoothing for group in groups for run in group.runs} - {""})
     if metric:
         notes.append(f"A setting beats another if its {metric} is higher.")
-    elif smoothings := sorted({run.smoothing for group in groups for run in group.runs} - {""}):
+    elif smoothings:
         notes.append(f"A curve's training return is the {', or the '.join(smoothings)}.")
     notes.append("Unless a note says otherwise, pooled runs logged the same code and arguments, but for the seed.")
 
 
 def write_tables(tables: dict[str, tuple[str, list[Row]]], notes: list[str], out: Path) -> str:
     """Gives them as text for the terminal."""
-    markdown, text = [], ""
+    markdown = []
+    text = ""
     for name, (title, rows) in tables.items():
         if rows:
             text += f"{title}\n{as_text(rows)}\n\n"
@@ -164,7 +171,8 @@ def draw_curves(groups: list[Group], labels: list[str], args: argparse.Namespace
     look = plots.Look(args.band, args.size, args.title, args.xlabel, args.ylabel)
     for name, against_time in (("curves_steps", False), ("curves_time", True)):
         plots.plot_curves(groups, labels, args.metric or TRAINING, [against_time], out / name, look)
-    if not args.metric and all(len(run.series.get("eval/return", ())) > 1 for x in groups for run in x.runs):
+    evaluations = [len(run.series.get("eval/return", ())) for group in groups for run in group.runs]
+    if not args.metric and min(evaluations) > 1:
         plots.plot_curves(groups, labels, "eval/return", [False], out / "curves_evaluation", look._replace(ylabel=None))
 
 
@@ -174,16 +182,19 @@ def report(groups: list[Group], labels: list[str], args: argparse.Namespace, not
     leaders = sorted(labels, key=lambda label: -merits.get(label, -np.inf))[: len(plots.LINES)]
     if len(leaders) < len(labels):
         notes.append(f"The plots and probabilities show the best {len(leaders)} of {len(labels)} settings.")
-    results, aggregate = [*map(result_row, groups)], aggregate_rows(scores, notes)
+    results = [*map(result_row, groups)]
+    aggregate = aggregate_rows(scores, notes)
     measure = " or ".join(sorted({group.measure for group in groups}))
 
     (out / "results.tex").write_text(as_latex(results, labels), encoding="utf-8")
-    write_csv(each_run := run_rows(groups), out / "runs.csv")
+    each_run = run_rows(groups)
+    write_csv(each_run, out / "runs.csv")
     if swept := [name for name in swept_arguments(groups) if name in each_run[0]]:
         plots.plot_arguments(each_run, swept, measure, out / "arguments")
     shown = [label for label in labels if label in leaders]
     draw_curves([group for group in groups if group.label in shown], shown, args, out)
-    if rows := [row for label in shown for row in aggregate if row["label"] == label]:
+    rows = [row for label in shown for row in aggregate if row["label"] == label]
+    if rows:
         plots.plot_aggregate(rows, shown, measure, out / "aggregate")
     env_ids = set().union(*scores.values())
     if complete := {label: [*by_env.values()] for label, by_env in scores.items() if by_env.keys() == env_ids}:
@@ -233,8 +244,9 @@ def compare(args: argparse.Namespace) -> None:
     if args.metric and args.metric not in logged and logged != {GIVEN}:
         raise ValueError(f"no run logged `{args.metric}`. There are: {', '.join(sorted(logged - {GIVEN}))}")
     for run in runs:  # two runs may mean different envs by one name
-        for name, kwargs in dict(run.config.get("eval_envs") or {}).items() if run.source == "plainpg" else ():
-            run.config |= {f"eval_envs.{name}": kwargs} if str(args.metric).startswith(f"eval/{name}/") else {}
+        for name, kwargs in run.named_envs.items():
+            if str(args.metric).startswith(f"eval/{name}/"):
+                run.config[f"eval_envs.{name}"] = kwargs
     groups, labels = choose(merge_versions(runs, notes) if args.merge_versions else runs, args, notes)
     add_caveats(groups, args.metric, notes)
     with tempfile.TemporaryDirectory() as drafts, plots.styled(args.style):

@@ -20,9 +20,12 @@ OFFSETS = [0.0, 0.5, 1.0]  # of three envs' scores
 
 
 def measure(shape: str, seeds: int, trials: int) -> dict[str, float]:
-    rng, draw = np.random.default_rng(0), SHAPES[shape]
-    many, others = draw(rng, 400_000), draw(rng, 400_000)
-    true_iqm, true_chance = stats.iqm(*(many + x for x in OFFSETS)), np.mean(many + 0.5 > others)
+    rng = np.random.default_rng(0)
+    draw = SHAPES[shape]
+    many = draw(rng, 400_000)
+    others = draw(rng, 400_000)
+    true_iqm = stats.iqm(*(many + x for x in OFFSETS))
+    true_chance = np.mean(many + 0.5 > others)
 
     def holds(estimate: stats.Estimate, truth: float | np.floating) -> bool:
         return estimate.low is not None and estimate.high is not None and estimate.low <= float(truth) <= estimate.high

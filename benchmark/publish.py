@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -14,17 +15,21 @@ from .report.groups import Group, group_runs
 from .report.tables import Row, as_markdown, with_radius
 from .results.suite import SAME_BUDGET, UNTUNED
 
-ROOT, RESULTS = Path(__file__).parents[1], Path(__file__).with_name("results")
+ROOT = Path(__file__).parents[1]
+RESULTS = Path(__file__).with_name("results")
 TABLE = re.compile(r"(<!-- results: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
-SB3, ZOO = "SB3 PPO", "Zoo PPO"
+SB3 = "SB3 PPO"
+ZOO = "Zoo PPO"
 PEERS = {SB3: "SB3's defaults", ZOO: "the Zoo's settings"}
 
 
 def read_suite(name: str) -> list[Group]:
     """Each env is grouped alone, so that one can be run again with a later script."""
     runs = sorted(read_archive(RESULTS / f"{name}.jsonl", []), key=lambda run: run.config["seed"])
-    by_env = [[x for x in runs if x.config["env_id"] == env] for env in sorted({x.config["env_id"] for x in runs})]
-    return [group for here in by_env for group in group_runs(here, [])]
+    groups = []
+    for env_id in sorted({run.config["env_id"] for run in runs}):
+        groups += group_runs([run for run in runs if run.config["env_id"] == env_id], [])
+    return groups
 
 
 def timed_groups() -> list[Group]:
@@ -39,9 +44,10 @@ def timed_groups() -> list[Group]:
 
 def time_to_return_rows() -> Iterator[Row]:
     """When our mean curve first reaches the end of SB3's."""
-    curves = {(x.env_id, x.label == SB3): curve for x in timed_groups() if (curve := plots.mean_curve(x, 1))}
-    for env_id in dict.fromkeys(env_id for env_id, _ in curves):
-        (ours, mean), (theirs, goal) = curves[env_id, False], curves[env_id, True]
+    for group, peers in ppo_sides(timed_groups()):
+        env_id = group.env_id
+        ours, mean = cast(tuple, plots.mean_curve(group, 1))
+        theirs, goal = cast(tuple, plots.mean_curve(peers[SB3], 1))
         final = float(np.asarray(goal.value)[-1])
         reached = ours[np.asarray(mean.value) >= final]
         row = {"Env": env_id, "SB3's final training return": round(final), "SB3's seconds": round(theirs[-1])}
@@ -57,8 +63,11 @@ def summarise(values: np.ndarray) -> str:
 
 def ppo_sides(groups: list[Group]) -> list[tuple[Group, dict[str, Group]]]:
     """Our PPO on each env, with the others that have run there."""
-    ours = [x for x in groups if x.label.startswith("ppo")]
-    return [(x, {y.label: y for y in groups if y.env_id == x.env_id and y.label in PEERS}) for x in ours]
+    sides = []
+    for ours in (group for group in groups if group.label.startswith("ppo")):
+        peers = {x.label: x for x in groups if x.env_id == ours.env_id and x.label in PEERS}
+        sides.append((ours, peers))
+    return sides
 
 
 def side_by_side(groups: list[Group]) -> str:
@@ -110,7 +119,8 @@ def main() -> None:
     for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         path.write_text(with_tables(page := path.read_text("utf-8")), "utf-8")
         for name in re.findall(r"figures/([\w-]+)\.png\)", page):
-            stem, is_timed = ROOT / "docs/figures" / name, name == "beside-sb3"
+            stem = ROOT / "docs/figures" / name
+            is_timed = name == "beside-sb3"
             groups = timed_groups() if is_timed else read_suite(name)
             if groups:
                 labels = sorted({group.label for group in groups}, key=str.casefold)

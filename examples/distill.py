@@ -100,7 +100,8 @@ class Agent(ppo.Agent):
         own = " ".join([teacher.args.env_id, *getattr(teacher.args, "env_wrappers", ())])
         ppo.require(fits, f"The teacher would not get the spaces that it learnt with. Give it its own env: {own}")
         if memories := getattr(teacher, "memories", None):  # the student keeps them, so that a resume has them
-            self.teacher_memories = vars(teacher)["memories"] = self.teacher_memories or memories
+            memories.update(self.teacher_memories)
+            self.teacher_memories = memories
         return teacher
 
     def act(self, obs: ppo.Rows, masks: ppo.Extra = None) -> ppo.Rows:
@@ -133,7 +134,8 @@ class Agent(ppo.Agent):
     def update(self) -> ppo.Metrics:
         steps = ppo.stack(self.rollout).map(self.tensor)
         self.rollout = []
-        steps.target = steps.old_value = torch.zeros_like(steps.reward)  # there is no critic
+        steps.target = torch.zeros_like(steps.reward)  # there is no critic
+        steps.old_value = steps.target
         history: list[ppo.Parts] = []
         for _ in range(self.args.update_epochs):
             history += map(self.gradient_step, self.minibatches(steps.map(torch.flatten, 0, 1), steps))

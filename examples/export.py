@@ -46,13 +46,16 @@ class Program(nn.Module):
 
     def __init__(self, agent: ppo.Agent, seen: spaces.Space) -> None:
         super().__init__()
-        self.model, self.encoder, self.seen = agent.model, agent.encode, dict(leaves(seen))
+        self.model = agent.model
+        self.encoder = agent.encode
+        self.seen = dict(leaves(seen))
         if agent.uses_masks:  # for each option of each choice, its place in a mask
             options = options_of(agent)
             self.places = nn.Buffer((options.flatten().cumsum(0) - 1).reshape(options.shape))
 
     def encode(self, obs: Tensor | dict) -> Tensor:
-        size, columns = cast(Tensor, pick(obs, next(iter(self.seen)))).shape[0], []
+        size = cast(Tensor, pick(obs, next(iter(self.seen)))).shape[0]
+        columns = []
         for part in parts_of(self.encoder):
             x = cast(Tensor, pick(obs, part.keys)) if part.keys in self.seen else torch.zeros(size, *part.shape)
             if part.keys in self.seen and part.is_image:
@@ -60,9 +63,8 @@ class Program(nn.Module):
             elif part.keys in self.seen and isinstance(part.space, spaces.Discrete | spaces.MultiDiscrete):
                 ranges = zip(np.ravel(part.space.start).tolist(), count_options(part.space).flat, strict=True)
                 codes = x.reshape(size, -1).split(1, 1)
-                x = torch.cat(
-                    [code == torch.arange(a, a + int(n)) for code, (a, n) in zip(codes, ranges, strict=True)], 1
-                )
+                options = [torch.arange(start, start + int(count)) for start, count in ranges]
+                x = torch.cat([code == each for code, each in zip(codes, options, strict=True)], 1)
             columns.append(x.to(self.encoder.dtype).reshape(size, -1))
         return torch.cat(columns, 1).reshape(size, *self.encoder.shape)
 
@@ -85,7 +87,7 @@ def export(agent: ppo.Agent, path: str | Path) -> None:
         space = spaces.Dict({key: space[key] for key in actor_keys})
     space.seed(0)
     samples = [space.sample() for _ in range(16)]
-    obs = assemble(space, (torch.tensor(np.array([pick(x, keys) for x in samples])) for keys, _ in leaves(space)))
+    obs = assemble(space, map(torch.tensor, parts_in(space, samples)))
     inputs: dict = {"obs": obs}
     if agent.uses_masks:
         inputs["mask"] = torch.ones(len(samples), int(options_of(agent).sum()), dtype=torch.bool)
@@ -95,12 +97,12 @@ def export(agent: ppo.Agent, path: str | Path) -> None:
     program = Program(agent, space).eval().requires_grad_(False)
     given = program(**inputs)[0] if is_recurrent else program(**inputs)
     expected = agent.predict_batch(samples, True, inputs.get("mask"), True)
-    pairs: list = [(pick(given, keys), [pick(x, keys) for x in expected]) for keys, _ in leaves(agent.action_space)]
-    is_same = all(np.allclose(ours, theirs, atol=1e-4) for ours, theirs in pairs)
+    ours = [cast(Tensor, pick(given, keys)) for keys, _ in leaves(agent.action_space)]
+    theirs = parts_in(agent.action_space, list(expected))
+    is_same = all(np.allclose(x, y, atol=1e-4) for x, y in zip(ours, theirs, strict=True))
     owners = [kind for kind in type(agent).__mro__ if "policy" in vars(kind)]
-    ppo.require(
-        is_same and len(owners) <= 1 + is_recurrent, "This agent's own `policy` or `Encoder` would be left out."
-    )
+    is_whole = is_same and len(owners) <= 1 + is_recurrent
+    ppo.require(is_whole, "This agent's own `policy` or `Encoder` would be left out.")
 
     batch = torch.export.Dim("batch")
     shapes = map_arrays(lambda _: {0: batch}, inputs)
@@ -111,6 +113,11 @@ def export(agent: ppo.Agent, path: str | Path) -> None:
     torch.onnx.export(
         program, (), path, kwargs=inputs, dynamic_shapes=shapes, external_data=False, verbose=False, **names
     )
+
+
+def parts_in(space: spaces.Space, values: list) -> list[np.ndarray]:
+    """A batch for each of the space's leaves."""
+    return [np.array([pick(x, keys) for x in values]) for keys, _ in leaves(space)]
 
 
 def without_obs(inputs: dict) -> dict:
@@ -131,7 +138,8 @@ def import_program(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"exported_{path.stem}", path)
     ppo.require(spec, f"{path} is not a Python file.")
     assert spec and spec.loader
-    sys.modules[spec.name] = program = importlib.util.module_from_spec(spec)
+    program = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = program
     spec.loader.exec_module(program)
     return program
 
@@ -160,7 +168,8 @@ def load(run: Path, given: Path | None = None, device: str = "cpu") -> ppo.Agent
     path = run / "checkpoint.pt" if run.is_dir() else run
     ppo.require(path.is_file(), f"{path} is missing. Give a run that has saved.")
     saved = migrate(path, ppo.FORMAT_VERSION)
-    config, algorithm = saved["config"], saved["algorithm"]
+    config = saved["config"]
+    algorithm = saved["algorithm"]
     program = import_program(given) if given else find_program(config, algorithm, run)
     origins = [sys.modules.get(str(getattr(x, "__module__", None)), x) for x in vars(program).values()]
     script = next((x for x in (program, *origins) if getattr(x, "ALGORITHM", None) == algorithm), None)

@@ -107,7 +107,8 @@ class Agent(ppo.Agent):
         lost = (lives < self.lives) & ~step.first if self.lives.shape == lives.shape else torch.zeros_like(step.first)
         self.lives = lives
         step.reward = step.reward.sign()
-        step.terminated, step.done = step.terminated | lost, step.done | lost
+        step.terminated = step.terminated | lost
+        step.done = step.done | lost
         super().store(step, infos)
 
 

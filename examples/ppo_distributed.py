@@ -84,18 +84,22 @@ class Agent(ppo.Agent):
 
 
 def from_rank_0(x: Message) -> Message:
-    dist.broadcast_object_list(message := [x], 0)
+    message = [x]
+    dist.broadcast_object_list(message, 0)
     return message[0]
 
 
 def collect(agent: ppo.Agent, envs: ppo.Envs) -> None:
     """This rank's rollout. Afterwards each rank knows the steps and the episodes of all."""
-    start, envs.global_step = agent.global_step, 0
+    start = agent.global_step
+    envs.global_step = 0
     ppo.collect(agent, envs)
-    dist.all_gather_object(shares := [None] * dist.get_world_size(), (envs.global_step, envs.ended))
+    shares: list = [None] * dist.get_world_size()
+    dist.all_gather_object(shares, (envs.global_step, envs.ended))
     counts, episodes = zip(*shares, strict=True)
     agent.global_step = start + sum(counts)
-    ended = sorted((episode for own in episodes for episode in own), key=lambda episode: episode["step"])
+    ended = [episode for own in episodes for episode in own]
+    ended.sort(key=lambda episode: episode["step"])
     ended = [x | {"step": min(start + len(shares) * x["step"], agent.global_step)} for x in ended]
     envs.ended = ended if dist.get_rank() == 0 else []
 
@@ -114,14 +118,17 @@ def share_weights(agent: ppo.Agent) -> None:
 
 def train(given: Args, agent_fn: Callable = Agent, **own_functions: Callable) -> ppo.Agent:
     """It takes the script's `env_fn`, `model_fn`, `eval_env_fn` and `on_iteration` too."""
-    rank, ranks, functions = dist.get_rank(), dist.get_world_size(), dict.fromkeys(FUNCTIONS) | own_functions
+    rank = dist.get_rank()
+    ranks = dist.get_world_size()
+    functions = dict.fromkeys(FUNCTIONS) | own_functions
     functions["agent_fn"] = None if agent_fn is Agent else agent_fn  # it acts as the script's own, which opens the run
     own = functions.pop("on_iteration", None)
     on_iteration = own and partial(on_every_rank, own)
     with additions.supervise(given, functions) if rank == 0 else ExitStack() as cleanup:
         args, saved = from_rank_0(ppo.settle_args(given, functions) if rank == 0 else (given, {}))
         ppo.require(args.num_envs % ranks == 0, f"--num-envs must be a multiple of the {ranks} ranks.")
-        args.cuda, args.device = dist.get_backend() == "nccl", None
+        args.cuda = dist.get_backend() == "nccl"
+        args.device = None
         args.seed = ppo.derive_seed(args.seed, f"rank {rank}") if rank else args.seed  # for its envs and its actions
         share = copy.copy(args)
         share.num_envs //= ranks
@@ -130,13 +137,13 @@ def train(given: Args, agent_fn: Callable = Agent, **own_functions: Callable) ->
         for name, value in (envs.fixed_args | {"num_envs": envs.num_envs * ranks, "env_id": share.env_id}).items():
             setattr(args, name, value)
         spaces = envs.observation_space, envs.action_space
-        agent = ppo.make_agent(
-            spaces, args, functions | {"agent_fn": agent_fn}, saved if rank == 0 or args.resume else {}
-        )
+        start_from = saved if rank == 0 or args.resume else {}
+        agent = ppo.make_agent(spaces, args, functions | {"agent_fn": agent_fn}, start_from)
         agent.envs = envs
         share_weights(agent)
         run = ppo.Run(agent, functions, saved, on_iteration)
-        run.config["ranks"], agent.run_dir = ranks, from_rank_0(run.dir)
+        run.config["ranks"] = ranks
+        agent.run_dir = from_rank_0(run.dir)
         if rank == 0:
             if args.resume and ranks > 1 and agent.global_step < args.total_steps:
                 run.progress.summary["warnings"].append(f"At step {agent.global_step}, {INEXACT}")

@@ -64,7 +64,8 @@ class Agent(ppo.Agent):
         super().__init__(observation_space, action_space, args, model)
         self.cost_critic = self.learn(copy.deepcopy(self.model.critic), args.critic_learning_rate)
         self.cost_normaliser = ppo.Normaliser(()).to(self.device)
-        self.integral = self.multiplier = 0.0
+        self.integral = 0.0  # of the excess cost
+        self.multiplier = 0.0
         self.spent = torch.zeros((), device=self.device)  # by each env, in its episode so far
         self.episode_costs: list[float] = []  # of the episodes that ended since the last update
         self.episodic_cost: float | None = None

@@ -40,13 +40,16 @@ class Levels(gym.Wrapper):
 
     def __init__(self, env: gym.Env, num_levels: int, training: bool) -> None:
         super().__init__(env)
-        self.level_chances, self.is_training = np.full(num_levels, 1 / num_levels), training
-        self.level, self.chooser = 0, np.random.default_rng(0)
+        self.level_chances = np.full(num_levels, 1 / num_levels)
+        self.is_training = training
+        self.level = 0
+        self.chooser = np.random.default_rng(0)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
         self.chooser = self.chooser if seed is None else np.random.default_rng(seed)
         count = len(self.level_chances)
-        trained, held_out = self.chooser.choice(count, p=self.level_chances), self.chooser.integers(count, 2**31)
+        trained = self.chooser.choice(count, p=self.level_chances)
+        held_out = self.chooser.integers(count, 2**31)
         self.level = int(trained if self.is_training else held_out)
         return self.env.reset(seed=self.level, options=options)
 
@@ -77,16 +80,19 @@ class Agent(ppo.Agent):
         sizes = (steps.target - steps.old_value).abs()
         terms = torch.stack([sizes, torch.ones_like(sizes)], 1)
         sums = ppo.running_sums(terms, (~steps.first).float(), self.surprise)  # an episode may span rollouts
-        self.surprise, means = sums[-1], sums[:, 0] / sums[:, 1]
+        self.surprise = sums[-1]
+        means = sums[:, 0] / sums[:, 1]
         for level, score in zip(steps.level[steps.done].cpu().tolist(), means[steps.done].cpu().tolist(), strict=True):
-            self.scores[level], self.last_played[level] = score, self.last_played.max() + 1
+            self.scores[level] = score
+            self.last_played[level] = self.last_played.max() + 1
         if self.args.prioritise:
             self.envs.set_attr("level_chances", self.chances())
         return super().conclude(steps, history) | {"charts/levels_seen": int(np.count_nonzero(self.last_played))}
 
     def chances(self) -> np.ndarray:
         """A level is replayed as often as the share of levels seen. Otherwise an unseen one is tried."""
-        seen, args = self.last_played > 0, self.args
+        seen = self.last_played > 0
+        args = self.args
         ranks = np.empty(args.num_levels)
         ranks[np.argsort(np.where(seen, -self.scores, np.inf), kind="stable")] = np.arange(1, args.num_levels + 1)
         by_score = shares(seen * ranks ** (-1 / args.temperature))

@@ -63,7 +63,9 @@ class Choice:
 class ChoiceHead(nn.Module):
     def __init__(self, space: spaces.Discrete) -> None:
         super().__init__()
-        self.shape, self.start, self.num_inputs = (), int(space.start), int(space.n)
+        self.shape = ()
+        self.start = int(space.start)
+        self.num_inputs = int(space.n)
         self.options = torch.ones(1, self.num_inputs, dtype=torch.bool)
 
     def forward(self, logits: Tensor) -> Choice:
@@ -123,7 +125,8 @@ class ProductHead(nn.Module):
 
     def __init__(self, space: Space, args: ppo.Args) -> None:
         super().__init__()
-        self.space, self.parts = space, [make_head(part, args, is_part=True) for _, part in leaves(space)]
+        self.space = space
+        self.parts = [make_head(part, args, is_part=True) for _, part in leaves(space)]
         self.heads = nn.ModuleList(self.parts)
         self.shares = [head.num_inputs for head in self.parts]
         self.widths = [math.prod(head.shape) for head in self.parts]

@@ -50,7 +50,8 @@ class Keep(gym.wrappers.TransformObservation):
     """Shows only some entries of a vector. Keep(0, 2) hides CartPole's velocities, and Keep(0, 1) Pendulum's."""
 
     def __init__(self, env: gym.Env, *entries: int) -> None:
-        kept, space = list(entries), cast(spaces.Box, env.observation_space)
+        kept = list(entries)
+        space = cast(spaces.Box, env.observation_space)
         super().__init__(env, lambda obs: obs[kept], spaces.Box(space.low[kept], space.high[kept], dtype=space.dtype))
 
 

@@ -18,7 +18,6 @@ import pkgutil
 import re
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import reduce
 from typing import Literal
 
 import gymnasium as gym
@@ -59,7 +58,8 @@ class Args(ppo_privileged.Args):
 
 
 def env_fn(args: Args) -> object:
-    device = args.device or ("cuda:0" if args.cuda and torch.cuda.is_available() else "cpu")
+    has_gpu = args.cuda and torch.cuda.is_available()
+    device = args.device or ("cuda:0" if has_gpu else "cpu")
     changes = dict(args.env_kwargs)
     render_mode = changes.pop("render_mode", "rgb_array" if args.capture_video else None)
     if re.fullmatch(r"[\w.]+:\w+", args.env_id):
@@ -92,7 +92,9 @@ def configured(cfg: object, args: Args, changes: dict) -> object:
     """A change's name may have dots, as `rewards.action_rate.weight` has."""
     for name, value in ({"scene.num_envs": args.num_envs, "seed": args.seed} | changes).items():
         *path, last = name.split(".")
-        holder = reduce(lambda x, key: x.get(key) if isinstance(x, dict) else getattr(x, key, None), path, cfg)
+        holder = cfg
+        for key in path:
+            holder = holder.get(key) if isinstance(holder, dict) else getattr(holder, key, None)
         ppo.require(hasattr(holder, last), f"--env-kwargs: the task's config has no field `{name}`.")
         setattr(holder, last, value)
     return cfg

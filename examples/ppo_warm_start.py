@@ -31,21 +31,25 @@ class Args(ppo.Args):
 def read_demos(path: str, observation_space: Space, action_space: Space) -> tuple[np.ndarray, np.ndarray]:
     try:
         with np.load(path) as file:
-            names, arrays = list(file), {name: file[name] for name in ("observations", "actions") if name in file}
+            names = list(file)
+            arrays = {name: file[name] for name in ("observations", "actions") if name in file}
     except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
         fix = f"Write it with np.savez. {error}"
         raise ppo.UserError(f"--demos {path} is not an .npz file of numbers. {fix}") from error
     for name, space in {"observations": observation_space, "actions": action_space}.items():
         ppo.require(name in arrays, f"{path} has no array `{name}`, only {names}.")
         ppo.require(space.shape is not None, f"An array cannot hold {type(space).__name__} {name}. Flatten them.")
-        x, shape = arrays[name], (len(np.atleast_1d(arrays["observations"])), *(space.shape or ()))
-        fits = x.size and x.shape in (shape, (*shape, 1), shape[:-1] if shape[1:] == (1,) else shape)
+        x = arrays[name]
+        shape = (len(np.atleast_1d(arrays["observations"])), *(space.shape or ()))
+        is_one_number = shape[1:] == (1,) and x.shape == shape[:1]
+        fits = x.size and (x.shape in (shape, (*shape, 1)) or is_one_number)
         ppo.require(fits, f"`{name}` in {path} has the shape {x.shape}, but needs {shape}: a row for each step.")
         is_finite = x.dtype.kind in "biuf" and np.isfinite(x).all()
         ppo.require(is_finite, f"`{name}` in {path} holds NaN, infinity or text. Drop those rows.")
         arrays[name] = x.reshape(shape)
     if isinstance(observation_space, spaces.Box):  # envs stray a little beyond their bounds, but not by their width
-        low, high = observation_space.low.astype(float), observation_space.high.astype(float)
+        low = observation_space.low.astype(float)
+        high = observation_space.high.astype(float)
         is_near = (low - (high - low) <= arrays["observations"]) & (arrays["observations"] <= high + (high - low))
         ppo.require(is_near.all(), f"`observations` in {path} lie far outside {observation_space}. Check their units.")
     return arrays["observations"], arrays["actions"]
@@ -67,10 +71,12 @@ class Agent(ppo.Agent):
         return super().new_step(obs, masks)
 
     def clone(self) -> None:
-        args, model = self.args, self.model
+        args = self.args
+        model = self.model
         ppo.require(args.demos, "Give --demos FILE.npz, with the arrays `observations` and `actions`.")
         observations, actions = read_demos(str(args.demos), self.observation_space, self.action_space)
-        obs, action = self.tensor(self.encode(list(observations))), self.tensor(self.in_policy_units(actions))
+        obs = self.tensor(self.encode(list(observations)))
+        action = self.tensor(self.in_policy_units(actions))
         if model.obs_normaliser:
             model.obs_normaliser.update(obs)
         optimizer = torch.optim.Adam([*model.trunk.parameters(), *model.actor.parameters()])
@@ -84,7 +90,8 @@ class Agent(ppo.Agent):
 
     def in_policy_units(self, actions: np.ndarray) -> np.ndarray:
         """Undo the head's `to_env`."""
-        space, head = self.action_space, self.model.head
+        space = self.action_space
+        head = self.model.head
         outside = f"`actions` in {self.args.demos} are not all in {space}. Save those that the env took."
         if isinstance(space, spaces.Discrete):
             ppo.require(np.isin(actions - space.start, range(space.n)).all(), outside)

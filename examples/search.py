@@ -82,7 +82,8 @@ def search(args: Args, study: optuna.Study) -> None:
     ppo.require(
         study.get_trials(states=[TrialState.COMPLETE]), "No trial ran to its end. Narrow SPACE, or add --trials."
     )
-    best, seeds = study.best_trial, [args.seed + FRESH + i for i in range(args.final_seeds)]
+    best = study.best_trial
+    seeds = [args.seed + FRESH + i for i in range(args.final_seeds)]
     scores = [score(args, best.params, seed, f"winner-{best.user_attrs['run']}-seed-{seed}") or 0.0 for seed in seeds]
     winner = {"params": best.params, "score_in_search": best.value, "seeds": seeds, "scores": scores}
     Path(str(args.run_dir), "winner.json").write_text(json.dumps(winner, indent=2))
@@ -96,7 +97,8 @@ def open_study(args: Args, argv: list[str]) -> None:
     folder = Path(str(args.run_dir))
     folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder / ".lock", timeout=0):
-        storage, pruner = f"sqlite:///{folder / 'study.db'}", optuna.pruners.MedianPruner(n_startup_trials=3)
+        storage = f"sqlite:///{folder / 'study.db'}"
+        pruner = optuna.pruners.MedianPruner(n_startup_trials=3)
         study = optuna.create_study(storage=storage, study_name="ppo", direction="maximize", load_if_exists=True)
         settings = json.dumps(
             hide(asdict(args)) | {"typed": None, "trials": None, "final_seeds": None, "run_dir": None}
@@ -106,7 +108,8 @@ def open_study(args: Args, argv: list[str]) -> None:
         ppo.require(is_same, f"{folder} holds a search with other flags. Give them again, or another --run-dir.")
         study.set_user_attr("settings", settings)
         (folder / "command.json").write_text(json.dumps(without_secrets(argv)))
-        study.pruner, study.sampler = pruner, optuna.samplers.TPESampler(seed=args.seed + len(study.trials))
+        study.pruner = pruner
+        study.sampler = optuna.samplers.TPESampler(seed=args.seed + len(study.trials))
         search(args, study)
 
 

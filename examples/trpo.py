@@ -34,9 +34,8 @@ class Args(a2c.Args):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        a2c.require(
-            min(self.max_kl, self.cg_steps, self.backtracks) > 0, "--max-kl, --cg-steps, --backtracks must be > 0."
-        )
+        a2c.require(self.max_kl > 0, "--max-kl must be > 0.")
+        a2c.require(min(self.cg_steps, self.backtracks) > 0, "--cg-steps and --backtracks must be > 0.")
         a2c.require(self.damping >= 0, "--damping must be at least 0.")
 
 
@@ -54,7 +53,8 @@ def fisher_product(kl: Tensor, weights: list[Tensor]) -> Callable[[Tensor], Tens
 def conjugate_gradients(product: Callable[[Tensor], Tensor], b: Tensor, steps: int) -> Tensor:
     """The x for which product(x) is nearest to b."""
     x = torch.zeros_like(b)
-    residual = direction = b
+    residual = b
+    direction = b
     for _ in range(steps):
         size = residual @ residual
         if size <= 1e-10 * (b @ b):

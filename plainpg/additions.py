@@ -9,16 +9,16 @@ from typing import TypeVar, cast
 from .cli.evaluating import evaluate
 from .cli.flags import Flags
 from .compiling import compiled, traced
-from .envs.batches import read_info
-from .envs.images import encoder
 from .envs.making import make_envs
 from .errors import UserError
+from .observations.batches import read_info
+from .observations.images import encoder
 from .protocols import Args, EnvFn, Envs, NewEnv
+from .runs.checkpoints.migration import migrate
+from .runs.checkpoints.packing import pack, unpack
+from .runs.checkpoints.restoring import restore
 from .runs.extras import Extras
-from .runs.fitting import restore
-from .runs.guard import supervise, supervisor
-from .runs.migration import migrate
-from .runs.packing import pack, unpack
+from .runs.supervision import supervise, supervisor
 
 __all__ = ["Flags", "UserError", "supervise", "envs", "encoder", "read_info", "compiled", "Extras", "evaluate"]
 __all__ += ["migrate", "restore", "pack", "unpack", "traced"]

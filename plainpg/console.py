@@ -22,7 +22,8 @@ class Warnings:
     """Prints each kind of warning once, and keeps it for the run's summary."""
 
     def __init__(self, messages: list[str], kinds: list[str]) -> None:
-        self.messages, self.kinds = messages, kinds
+        self.messages = messages
+        self.kinds = kinds
 
     def __call__(self, kind: str, message: str) -> None:
         if kind not in self.kinds:

@@ -4,7 +4,7 @@ from functools import partial
 
 import gymnasium as gym
 
-from .envs.pool import Pool, registered_id
+from .envs.batched.pool import Pool, registered_id
 from .errors import UserError
 
 try:

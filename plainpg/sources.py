@@ -51,7 +51,8 @@ def imported_names(source: bytes, package: str) -> list[str]:
 
 def local_sources(files: dict[str, Path], names: Iterable[str], folders: Sequence[Path]) -> dict[str, bytes]:
     """Those files, the local modules of those names, and all that they import from the folders, by relative path."""
-    sources, seen = {name: file.read_bytes() for name, file in files.items()}, {x.resolve() for x in files.values()}
+    sources = {name: file.read_bytes() for name, file in files.items()}
+    seen = {x.resolve() for x in files.values()}
     wanted = [*names, *(name for source in sources.values() for name in imported_names(source, ""))]
     tried = set()
     for name in wanted:  # it grows as we go

@@ -3,10 +3,10 @@
 Like `additions.py`, this is frozen: add to it, and never change it.
 """
 
-from .envs.images import parts_of
-from .envs.simulators import CRITIC_GROUPS, actor_group
-from .envs.spaces import assemble, count_options, leaves, map_arrays, pick
-from .runs.migration import migrate
+from .envs.batched.simulators import CRITIC_GROUPS, actor_group
+from .observations.images import parts_of
+from .observations.spaces import assemble, count_options, leaves, map_arrays, pick
+from .runs.checkpoints.migration import migrate
 from .secrets import hide, without_secrets
 
 __all__ = [

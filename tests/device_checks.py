@@ -21,8 +21,6 @@ from helpers import actions_for, episodes, open_envs, read_json, settings, small
 from toy_envs import OBSERVATIONS, Cue, Torchy
 from toy_simulators import Isaac, ManiSkill, Mjlab, VecEnv
 
-from plainpg.runs import snapshots
-
 DEVICE, WANTED = sys.argv[1:]
 if SIMULATED := DEVICE == "gpu":
     from simulated_device import Mode, backend
@@ -209,7 +207,7 @@ def check_planted():
         ),
         (script.Normaliser, "__init__", with_a_std_that_stays_behind, check_waits),
         (script.Agent, "gradient_step", with_a_wait, check_waits),
-        (snapshots, "set_random_state", lambda *_: None, partial(check_resume, changes={"total_timesteps": 128})),
+        (surroundings, "set_random_state", lambda *_: None, partial(check_resume, changes={"total_timesteps": 128})),
         (script.Agent, "values", lambda self, batch: self.model.value(self.tensor(batch.obs.cpu())), check_copies),
     ]
     for i, (owner, name, wrong, check) in enumerate(planted):

@@ -165,7 +165,8 @@ def file_under_envs(runs: list[Run], given: str, notes: list[str]) -> None:
     known = {str(run.config["env_id"]) for run in runs if run.config["env_id"]}
     for run in (run for run in runs if not run.config["env_id"]):
         is_tracked = "run_id" in run.config
-        run.config["env_id"] = given or (min(known) if len(known) == 1 and not is_tracked else UNKNOWN)
+        is_clear = len(known) == 1 and not is_tracked
+        run.config["env_id"] = given or (min(known) if is_clear else UNKNOWN)
         if not given:
             notes.append(f"{run.path} names no env, so it is filed under {run.config['env_id']}. See --env-id.")
         if not given and is_tracked:

@@ -33,7 +33,8 @@ def read_object(path: Path, notes: list[str]) -> dict:
 
 
 def read_metrics(path: Path, notes: list[str]) -> dict[str, np.ndarray]:
-    rows, broken = [], 0
+    rows = []
+    broken = 0
     for line in filter(str.strip, read_lines(path)):
         try:
             row = json.loads(line)
@@ -89,17 +90,23 @@ def own_run(
         run.series[TRAINING] = thin(run.series["charts/episodic_return_100"])
         run.smoothing = "mean of the last 100 episodes"
     elif "charts/episodic_return" in run.series:
-        run.series[TRAINING], run.smoothing = thin(run.series["charts/episodic_return"]), "mean between log rows"
+        run.series[TRAINING] = thin(run.series["charts/episodic_return"])
+        run.smoothing = "mean between log rows"
     elif "evaluated" not in config:
         notes.append(f"{path} has no episodes, so it has no curve.")
     return run
+
+
+def rounded(rows: np.ndarray) -> list[list]:
+    return [[round(step), round(s, 2) if is_number(s) else None, float(f"{x:.6g}")] for step, s, x in rows]
 
 
 def write_archive(runs: list[Run], path: Path, metric: str | None) -> None:
     """One line a run, with no local path: its config and results, and the curves that redraw the plots."""
     if path.suffix != ".jsonl":
         path = path / "runs.jsonl"
-    read_archive(path, flaws := list[str]())
+    flaws: list[str] = []
+    read_archive(path, flaws)
     if flaws:
         raise ValueError(f"{path} holds other things than archived runs. Give --archive another file.")
     lines = dict.fromkeys(line.strip() for line in read_lines(path))
@@ -107,11 +114,10 @@ def write_archive(runs: list[Run], path: Path, metric: str | None) -> None:
         record = vars(run) | {"finals": run.finals | {name: x[-1, 2] for name, x in run.series.items() if "/" in name}}
         del record["path"], record["in_wandb"]
         record["config"] = {key: x for key, x in run.config.items() if key not in ("run_dir", "resume")}
-        record["series"] = {
-            name: [[round(step), round(s, 2) if is_number(s) else None, float(f"{x:.6g}")] for step, s, x in thin(rows)]
-            for name, rows in run.series.items()
-            if name in (TRAINING, GIVEN, metric) or (name == "eval/return" and len(rows) > 1)
-        }
+        wanted = [TRAINING, GIVEN, metric]
+        if len(run.series.get("eval/return", ())) > 1:
+            wanted.append("eval/return")
+        record["series"] = {name: rounded(thin(rows)) for name, rows in run.series.items() if name in wanted}
         lines[json.dumps(record, separators=(",", ":"), sort_keys=True)] = None
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
@@ -120,7 +126,8 @@ def write_archive(runs: list[Run], path: Path, metric: str | None) -> None:
 
 
 def read_archive(path: Path, notes: list[str]) -> list[Run]:
-    runs, broken = [], 0
+    runs = []
+    broken = 0
     for number, line in enumerate(read_lines(path), 1):
         try:
             record = json.loads(line)

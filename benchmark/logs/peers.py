@@ -133,7 +133,8 @@ def with_results(run: Run, episodes: np.ndarray, notes: list[str], window: int |
     run.finals = {"charts/episodic_return_100": final}
     series["charts/episodic_return_100"] = series[TRAINING]
     if final_episodes is not None:
-        run.summary["eval_return"] = run.finals["eval/episodic_return"] = float(final_episodes[:, 2].mean())
+        run.summary["eval_return"] = float(final_episodes[:, 2].mean())
+        run.finals["eval/episodic_return"] = run.summary["eval_return"]
     elif "eval/mean_reward" in series:
         series["eval/return"] = series["eval/mean_reward"]
         last_step, _, score = series["eval/return"][-1]

@@ -13,9 +13,12 @@ import pandas as pd
 
 from plainpg.runs.format import BOOKKEEPING
 
-CURVE_POINTS, WINDOW = 100, 100  # the episodes that a final training return is the mean of
+CURVE_POINTS = 100
+WINDOW = 100  # the episodes that a final training return is the mean of
 REACH = 0.025  # of a run's steps, to each side of a point of its curve
-EVALUATION, TRAINING, GIVEN = "evaluation return", "training return", "value as given"
+EVALUATION = "evaluation return"
+TRAINING = "training return"
+GIVEN = "value as given"
 UNKNOWN = "unknown"  # the env of a run that names none
 FINISHED = 0.9  # of the steps that were expected, for a log that does not say whether its run finished
 WRITTEN = ".compare.json"  # lists the files that compare wrote in a folder, with their hashes
@@ -62,14 +65,18 @@ class Run:
 
         The mean of the last episodes lags, by a third of a short run. So without a `window` it is centred.
         """
-        steps, returns = episodes[:, 0], episodes[:, 2]
+        steps = episodes[:, 0]
+        returns = episodes[:, 2]
         if window:
             means = pd.Series(returns).rolling(window, min_periods=1).mean().to_numpy()
             self.smoothing = f"mean of the last {window} episodes"
         else:
-            totals, reach = np.append(0, returns.cumsum()), REACH * steps[-1]
-            first, last = steps.searchsorted(steps - reach), steps.searchsorted(steps + reach, "right")
-            means, self.smoothing = (totals[last] - totals[first]) / (last - first), "centred mean"
+            totals = np.append(0, returns.cumsum())
+            reach = REACH * steps[-1]
+            first = steps.searchsorted(steps - reach)
+            last = steps.searchsorted(steps + reach, "right")
+            means = (totals[last] - totals[first]) / (last - first)
+            self.smoothing = "centred mean"
         rows = np.column_stack([episodes[:, :2], means])
         self.series[TRAINING] = thin(rows[np.append(np.diff(steps) > 0, True)])  # one for those that end together
 
@@ -86,11 +93,16 @@ class Run:
         if self.source == "plainpg":
             config = UNSAID | config
         arguments = {key: as_text(value) for key, value in sorted(config.items()) if key not in hidden}
-        if self.config.get("init_from"):  # format 1 kept only the path of the run that it started from
+        if self.config.get("init_from"):  # a run that does not say which setting it started from is known by the path
             arguments.setdefault("init_setting", str(self.config["init_from"]))
         if self.unseen:
             arguments["run"] = str(self.config.get("run_id", self.path.name))
         return {key: text[:8] if key.endswith("_hash") else text for key, text in arguments.items()}
+
+    @property
+    def named_envs(self) -> dict[str, dict]:
+        """Those of --eval-envs."""
+        return self.config.get("eval_envs", {}) if self.source == "plainpg" else {}
 
     @property
     def preset(self) -> dict[str, str]:
@@ -104,12 +116,10 @@ class Run:
         if self.source != "plainpg" or "package_hash" in config or "script_hash" not in config:
             return config.get("undescribed", [])
         module, has_module, _ = str(config["env_id"]).partition(":")
-        own = [module] if has_module and module.partition(".")[0] not in libraries() else []
-        return [
-            f"a script that ran alone knew {name} only by name"
-            for name in (*FUNCTIONS, *own)
-            if name in (*config, *own)
-        ]
+        names = [name for name in FUNCTIONS if name in config]
+        if has_module and module.partition(".")[0] not in libraries():
+            names.append(module)
+        return [f"a script that ran alone knew {name} only by name" for name in names]
 
 
 @cache

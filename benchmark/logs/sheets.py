@@ -26,7 +26,8 @@ def column_name(text: str) -> str:
 
 def read_table(path: Path, names: list[str], numbers: list[str], notes: list[str]) -> pd.DataFrame:
     """Those columns of text and of numbers, with each row's line as its index."""
-    columns, lines = [*names, *numbers], read_lines(path)
+    columns = [*names, *numbers]
+    lines = read_lines(path)
     headers = (
         (i, x) for i, line in enumerate(lines) for x in ",;\t|" if {*columns} <= {*map(column_name, line.split(x))}
     )
@@ -43,7 +44,8 @@ def read_table(path: Path, names: list[str], numbers: list[str], notes: list[str
         raise ValueError(f"{path} has a row with more cells than the header, or an open quote. {fix} {error}") from None
 
     table = table.map(lambda cell: normalize("NFC", " ".join(cell.split())))  # a no-break space is a space
-    table.columns, table.index = [*map(column_name, table.iloc[0])], table.index + start + 1
+    table.columns = [*map(column_name, table.iloc[0])]
+    table.index = table.index + start + 1
     if twice := [name for name in columns if [*table.columns].count(name) > 1]:
         raise ValueError(f"{path} has two columns for `{twice[0]}`. Remove one.")
     unnamed = table.iloc[:, max(i for i, name in enumerate(table.columns) if name) + 1 :]
@@ -79,7 +81,8 @@ def read_results(path: Path, notes: list[str]) -> list[Run]:
             notes.append(f"{path}, line {line}, has no step or no value.")
         if not math.isnan(step) and not np.array_equal(points[run].setdefault(step, value), value, equal_nan=True):
             raise ValueError(f"{path}, line {line}, gives a second value for one env, setting, seed and step.")
-    runs, spellings = [], dict[str, str]()
+    runs = []
+    spellings = dict[str, str]()
     for name in dict.fromkeys(name for run in points for name in run[:2]):
         first = spellings.setdefault(normalize("NFKC", name).casefold().rstrip("."), name)
         if first != name and first.casefold() == name.casefold():

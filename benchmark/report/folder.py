@@ -15,11 +15,13 @@ def deliver(drafts: Path, out: Path, inputs: list[Path]) -> None:
     except (ValueError, TypeError):
         raise ValueError(f"{out / WRITTEN} is damaged. Empty that folder, or give another --out.") from None
     read = {path.resolve() for path in inputs}
-    present = [path for path in (out.iterdir() if out.exists() else ()) if path.name in files or path.name in written]
-    ours = [
-        x for x in present if x.is_file() and x.resolve() not in read and digest(x.read_bytes()) == written.get(x.name)
-    ]
-    if theirs := [name for name in sorted(files) if (out / name).exists() and out / name not in ours]:
+    ours = []
+    for path in out.glob("*"):
+        was_written = path.name in written and path.is_file() and digest(path.read_bytes()) == written[path.name]
+        if was_written and path.resolve() not in read:
+            ours.append(path)
+    theirs = [name for name in sorted(files) if (out / name).exists() and out / name not in ours]
+    if theirs:
         names = ", ".join(theirs)
         raise ValueError(f"{out} holds {names}, which compare did not write or which you changed. Give another --out.")
     out.mkdir(parents=True, exist_ok=True)

@@ -41,7 +41,8 @@ def varying(runs: list[Run]) -> list[str]:
 
 
 def merge_versions(runs: list[Run], notes: list[str]) -> list[Run]:
-    versions, merged = defaultdict(set), []
+    versions = defaultdict(set)
+    merged = []
     for run in runs:
         versions[run.name].add((run.version, *map(run.config.get, ("driver", "package_hash", "source_hash"))))
         config = {key: x.rpartition("@")[0] if key == "driver" else x for key, x in run.config.items()}
@@ -58,7 +59,9 @@ def is_hash(name: str) -> bool:
 
 def readable(run: Run) -> dict[str, str]:
     plain = {key: x for key, x in run.arguments.items() if not is_hash(key) and key != "classic"}
-    return plain | {key: x.partition("@")[0] for key, x in hashed(run).items() if "@" in x and key != "driver"}
+    named = {key: x.partition("@")[0] for key, x in hashed(run).items() if "@" in x}
+    named.pop("driver", None)  # which is the run's name
+    return plain | named
 
 
 def hashed(run: Run) -> dict[str, str]:
@@ -188,7 +191,8 @@ def make_group(env_id: str, label: str, runs: list[Run], measure: str, notes: li
     for run in runs:
         if run.source != "plainpg" and run.summary.get("global_step", 0) < FINISHED * longest:
             run.summary = {}
-    scored, unscored = ([run for run in runs if (run.score(measure) is None) == lacks] for lacks in (False, True))
+    scored = [run for run in runs if run.score(measure) is not None]
+    unscored = [run for run in runs if run.score(measure) is None]
     for run in unscored:
         why = f"has no final {measure}, or one that is NaN" if run.summary else "is unfinished"
         notes.append(f"{run.path} {why}, and is left out of the scores.")
@@ -203,7 +207,8 @@ def make_group(env_id: str, label: str, runs: list[Run], measure: str, notes: li
 
 
 def note_pooling(group: Group, notes: list[str]) -> None:
-    first, where = group.runs[0], f"{group.env_id}, {group.label}: {len(group.runs)} runs are pooled as seeds"
+    first = group.runs[0]
+    where = f"{group.env_id}, {group.label}: {len(group.runs)} runs are pooled as seeds"
     if first.group:
         unlike = ", ".join(key for key in varying(group.runs) if key != "folder")
         notes.append(f"{where}, as --group says{f', though they differ in {unlike}' if unlike else ''}.")
@@ -217,7 +222,8 @@ def note_pooling(group: Group, notes: list[str]) -> None:
 
 def note_differences(groups: list[Group], notes: list[str]) -> None:
     """Between the settings on one env."""
-    steps, alike = np.concatenate([group.results("global_step") for group in groups]), defaultdict(list)
+    steps = np.concatenate([group.results("global_step") for group in groups])
+    alike = defaultdict(list)
     if len(set(steps)) > 1:
         span = f"from {steps.min():,.0f} to {steps.max():,.0f} steps"
         notes.append(f"{groups[0].env_id}: runs are of unequal length, {span}. Each curve ends with its shortest run.")

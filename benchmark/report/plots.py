@@ -3,6 +3,7 @@
 Each takes `labels`, all the settings in their order, and so gives a setting the same colour and dashes.
 """
 
+import itertools
 import math
 import textwrap
 from contextlib import AbstractContextManager
@@ -54,9 +55,9 @@ def add_legend(figure: Figure, lines: dict[str, Line2D], is_inside: bool = False
     if lines:
         width = characters_across(figure)
         names = [textwrap.fill(name, width - 8) for name in lines]
-        place: dict = (
-            {"loc": "outside lower center"} if is_inside else {"loc": "upper center", "bbox_to_anchor": (0.5, 0)}
-        )
+        place: dict = {"loc": "upper center", "bbox_to_anchor": (0.5, 0)}
+        if is_inside:
+            place = {"loc": "outside lower center"}
         figure.legend(lines.values(), names, ncols=max(1, width // (max(map(len, names)) + 8)), frameon=False, **place)
 
 
@@ -71,7 +72,8 @@ def mean_curve(
 
     A seed that was measured elsewhere gives its latest value. One in between would be a value that no run had.
     """
-    curves = [x for run in group.runs if len(x := run.curve(metric)) and np.isfinite(x[:, column]).all()]
+    curves = [run.curve(metric) for run in group.runs]
+    curves = [curve for curve in curves if len(curve) and np.isfinite(curve[:, column]).all()]
     if not curves:
         return None
     start = max(curve[0, column] for curve in curves)
@@ -106,11 +108,14 @@ def plot_curves(
 ) -> None:
     """A panel for each env against steps, against time, or both."""
     look = look or Look()
-    panels = [(env_id, timed) for env_id in sorted({group.env_id for group in groups}) for timed in by_time]
+    env_ids = sorted({group.env_id for group in groups})
+    panels = list(itertools.product(env_ids, by_time))
     columns = len(panels) if len(panels) <= 3 else math.ceil(math.sqrt(len(panels)))
-    rows, legend = math.ceil(len(panels) / columns), {}
+    rows = math.ceil(len(panels) / columns)
+    legend = {}
     figure = Figure(figsize=look.size or (3.3 * columns + 0.6, 2.6 * rows + 0.4), layout="constrained")
-    if title := caption(groups, metric, look.band) if look.title is None else cell(look.title):
+    title = caption(groups, metric, look.band) if look.title is None else cell(look.title)
+    if title:
         figure.suptitle(textwrap.fill(title, characters_across(figure)), fontsize="small")
     room = max(1, (characters_across(figure) - 14) // columns)  # beneath a panel, beside the labels of the y axes
     for i, (env_id, timed) in enumerate(panels):
@@ -121,13 +126,13 @@ def plot_curves(
         axes.xaxis.set_major_formatter("{x:g}" if timed else EngFormatter(sep=""))
         for group in sorted(groups, key=lambda group: labels.index(group.label)):
             if group.env_id == env_id and (curve := mean_curve(group, int(timed), metric, look.band)):
-                (x, y), (colour, dashes) = curve, LINES[labels.index(group.label)]
+                x, y = curve
+                colour, dashes = LINES[labels.index(group.label)]
                 name = cell(group.label) + ("" if len(group.scores) else " (no score)")
                 if GIVEN in group.runs[0].series and axis_name(groups, metric) != "Value":
                     name += " (as given)"
-                (legend[name],) = axes.plot(
-                    x, y.value, dashes, color=colour, marker="o" if len(x) <= FEW_POINTS else ""
-                )
+                marker = "o" if len(x) <= FEW_POINTS else ""
+                (legend[name],) = axes.plot(x, y.value, dashes, color=colour, marker=marker)
                 if y.low is not None and y.high is not None:
                     axes.fill_between(x, y.low, y.high, color=colour, alpha=0.18, lw=0)
                     if len(x) == 1:
@@ -179,7 +184,8 @@ def profile(scores_by_env: list[np.ndarray], thresholds: np.ndarray) -> np.ndarr
 
 def plot_profiles(scores: dict[str, list[np.ndarray]], labels: list[str], measure: str, stem: Path) -> None:
     figure = Figure(figsize=(3.7, 2.6), layout="constrained")
-    axes, legend = figure.add_subplot(), {}
+    axes = figure.add_subplot()
+    legend = {}
     values = np.unique(np.concatenate([x for by_env in scores.values() for x in by_env]))
     margin = 0.03 * (np.ptp(values) or 1)
     x = np.array([values[0] - margin, *values, values[-1] + margin])

@@ -35,15 +35,19 @@ def iqm(*scores: np.ndarray) -> float:
 
 def aggregate_iqm(scores_by_env: Sequence[np.ndarray]) -> Estimate:
     """Tukey and McLaughlin's t interval for a trimmed mean, with the variance taken within each env, as Welch's is."""
-    value, sizes = iqm(*scores_by_env), np.array([len(scores) for scores in scores_by_env])
+    value = iqm(*scores_by_env)
+    sizes = np.array([len(scores) for scores in scores_by_env])
     if sizes.min() < MIN_SEEDS:
         return Estimate(value)
-    ordered, cut = np.sort(np.concatenate(scores_by_env)), sizes.sum() // 4
+    ordered = np.sort(np.concatenate(scores_by_env))
+    cut = sizes.sum() // 4
     kept = sizes.sum() - 2 * cut
     shares = sizes * [scores.clip(ordered[cut], ordered[-cut - 1]).var(ddof=1) for scores in scores_by_env]
     if not shares.any():
         return Estimate(value, value, value)
-    freedom = min(shares.sum() ** 2 / (shares**2 / (sizes - 1)).sum(), (sizes - 1).sum() * (kept - 1) / sizes.sum())
+    welch_freedom = shares.sum() ** 2 / (shares**2 / (sizes - 1)).sum()
+    trimmed_freedom = (sizes - 1).sum() * (kept - 1) / sizes.sum()
+    freedom = min(welch_freedom, trimmed_freedom)
     radius = float(stats.t.ppf(0.975, freedom) * np.sqrt(shares.sum()) / kept)
     return Estimate(value, value - radius, value + radius)
 
@@ -54,12 +58,15 @@ def probability_of_improvement(ours: Sequence[np.ndarray], theirs: Sequence[np.n
     The interval holds each chance p that a test would not reject, with the variance that p implies (Newcombe, 2006)
     and a correction for continuity. At p = 1/2 that is the test of Mann and Whitney.
     """
-    value = float(np.mean([(np.sign(x[:, None] - y).mean() + 1) / 2 for x, y in zip(ours, theirs, strict=True)]))
-    n, m = (np.array([len(scores) for scores in side]) for side in (ours, theirs))
+    chances = [(np.sign(x[:, None] - y).mean() + 1) / 2 for x, y in zip(ours, theirs, strict=True)]
+    value = float(np.mean(chances))
+    n = np.array([len(scores) for scores in ours])
+    m = np.array([len(scores) for scores in theirs])
     if min(n.min(), m.min()) < MIN_SEEDS:
         return Estimate(value)
     p = np.linspace(0, 1, 2001)[:, None]
-    variances = p * (1 - p) * (1 + ((n + m) / 2 - 1) * ((1 - p) / (2 - p) + p / (1 + p))) / (n * m)
+    overlap = (1 - p) / (2 - p) + p / (1 + p)  # of two comparisons that share a run
+    variances = p * (1 - p) * (1 + ((n + m) / 2 - 1) * overlap) / (n * m)
     allowed = (1.96 * np.sqrt(variances.sum(axis=1)) + 0.5 / (n * m).min()) / len(n)
     plausible = np.append(p[abs(p[:, 0] - value) <= allowed, 0], value)
     return Estimate(value, float(plausible.min()), float(plausible.max()))

@@ -32,7 +32,8 @@ def escape(text: str) -> str:
 
 def as_markdown(rows: list[Row]) -> str:
     rule = ["---" if isinstance(value, str) else "--:" for value in rows[0].values()]
-    lines = [list(rows[0]), rule, *([escape(cell(value)) for value in row.values()] for row in rows)]
+    body = [[escape(cell(value)) for value in row.values()] for row in rows]
+    lines = [list(rows[0]), rule, *body]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
@@ -42,7 +43,8 @@ def escape_latex(text: str) -> str:
     special |= {x: f"$\\{name}$" for x, name in SYMBOLS.items()}
     special |= {"[": "{[}", "*": "{*}"}  # a row may begin with those
     # Of the rest, pdfLaTeX's default fonts have little beyond ASCII and the accented vowels.
-    return "".join(special.get(x, x if x.isascii() or x in SETTABLE else f"(U+{ord(x):04X})") for x in cell(text))
+    unsettable = {x: f"(U+{ord(x):04X})" for x in text if not x.isascii() and x not in SETTABLE}
+    return cell(text).translate(str.maketrans(unsettable | special))
 
 
 def with_radius(mean: float, radius: float | None) -> str:

@@ -3,8 +3,8 @@
 import importlib.util
 from collections import defaultdict
 
+from plainpg.runs.checkpoints.migration import migrate
 from plainpg.runs.format import FORMAT_VERSION
-from plainpg.runs.migration import migrate
 
 from ..logs.runs import Run
 from ..logs.server import Server
@@ -68,7 +68,8 @@ def save_report(project: str, groups: list[Group], tables: str) -> str:
     losses: list = []
     for env_id in dict.fromkeys(group.env_id for group in groups):
         here = [group for group in groups if group.env_id == env_id]
-        if sources := {run.source for group in here for run in group.runs if addresses[id(run)]}:
+        sources = {run.source for group in here for run in group.runs if addresses[id(run)]}
+        if sources:
             returns += [wr.H2(env_id), wr.PanelGrid(runsets=runsets(here), panels=return_panels(sources))]
             each: list = [panel(x, "global_step", {f"losses/{x}"}) for x in LOSSES]
             losses += [wr.H2(env_id), wr.PanelGrid(runsets=runsets(here), panels=each)]

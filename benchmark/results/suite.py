@@ -56,12 +56,14 @@ def main(argv: list[str]) -> int:
     for side, script in itertools.product(args.sides, ENVS):
         if script not in NAMES[side]:
             continue
-        name, (path, flags) = NAMES[side][script], program(side, script)
+        name = NAMES[side][script]
+        path, flags = program(side, script)
         for env_id in [x for x in ENVS[script] if x in (args.env_ids or [x])]:
             seeds = [str(seed) for seed in SEEDS[side] if (name, env_id, seed) not in done]
             if not seeds or (side == "zoo" and env_id in UNTUNED):
                 continue
-            out, steps = args.out / f"{name} {env_id}", round(args.scale * budget(env_id))
+            out = args.out / f"{name} {env_id}"
+            steps = round(args.scale * budget(env_id))
             command = ["--scripts", path, "--env-ids", env_id, "--out", str(out), "--seeds", *seeds, *for_the_sweep]
             status = sweep.main([*command, "--", f"--total-timesteps={steps}", f"--exp-name={name}", *flags])
             runs = [read_run(x.parent, [], CURVE_WINDOW) for x in sorted(out.glob("*/*/*/summary.json"))]

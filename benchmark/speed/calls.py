@@ -36,7 +36,9 @@ def train(name: str, **changes: object) -> None:
 
 def of_one_size(size: int) -> Iterator[tuple[str, float]]:
     """Hidden layers of that width, and a sixteenth as many envs, options, keys or runs."""
-    script, count, layers = importlib.import_module("ppo_discrete"), size // 16, (size, size)
+    script = importlib.import_module("ppo_discrete")
+    count = size // 16
+    layers = (size, size)
     flags = [f"--num-envs={count}", "--num-steps=2", f"--total-timesteps={2 * count}", "--eval-episodes=0"]
     command = [sys.executable, str(find_script("ppo_discrete")), *flags, f"--actor-layers={size},{size}"]
     yield (
@@ -45,7 +47,8 @@ def of_one_size(size: int) -> Iterator[tuple[str, float]]:
     )
 
     train("run", actor_layers=layers, critic_layers=layers)
-    agent, env = script.load("run"), gym.make("CartPole-v1")
+    agent = script.load("run")
+    env = gym.make("CartPole-v1")
     yield "`load`", milliseconds(partial(script.load, "run"))
     yield "`predict`", milliseconds(partial(agent.predict, env.reset()[0]), 200)
     steps = sum(script.evaluate(agent, env, 10, 0))

@@ -23,7 +23,8 @@ def spread(values: pd.Series) -> str:
 
 
 def in_turns(work: Work, args: argparse.Namespace) -> list[Row]:
-    budget, rows = 2048 * max(1, round(work.steps * args.scale / 2048)), []
+    budget = 2048 * max(1, round(work.steps * args.scale / 2048))
+    rows = []
     sides = {side: own for side, own in work.sides.items() if side not in args.without}
     for seed in range(1, args.pairs + 1):
         settings = work.settings | {"total_timesteps": budget, "device": args.device, "seed": seed}
@@ -35,7 +36,8 @@ def in_turns(work: Work, args: argparse.Namespace) -> list[Row]:
 
 
 def main(argv: list[str]) -> int:
-    parser, parts = argparse.ArgumentParser("benchmark.speed", description=__doc__), [*WORKS, "calls", "time-to-return"]
+    parser = argparse.ArgumentParser("benchmark.speed", description=__doc__)
+    parts = [*WORKS, "calls", "time-to-return"]
     usual = [name for name in WORKS if name != "robot"]
     parser.add_argument(
         "--parts", nargs="+", choices=parts, default=usual, help="default: all but robot and the last two"

@@ -11,7 +11,8 @@ import torch
 
 from .works import WORKS, measure
 
-TEST_SECONDS, ALL_SECONDS = 220, 460
+TEST_SECONDS = 220
+ALL_SECONDS = 460
 TESTS = ["tests/scripts/test_devices.py", "-q", "--tb=short", "-k", "gpu or cuda"]
 # Each needs no simulator. The first shape is that of CleanRL's and LeanRL's ppo.py.
 PARTS = {name: WORKS[name] for name in ("ppo-cartpole", "wide-cartpole", "ppo-pixels", "robot")}
@@ -31,7 +32,8 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser("benchmark.speed.gpu", description=__doc__)
     parser.add_argument("--device", default="cuda", help="give cpu for a rehearsal, in which the CUDA tests skip")
     parser.add_argument("--out", type=Path, default=Path("gpu-results.json"))
-    args, deadline = parser.parse_args(argv), time.monotonic() + ALL_SECONDS
+    args = parser.parse_args(argv)
+    deadline = time.monotonic() + ALL_SECONDS
     if args.device != "cpu" and not torch.cuda.is_available():
         parser.error("there is no GPU here. To rehearse, run `make gpu DEVICE=cpu`.")
     machine = "cpu" if args.device == "cpu" else torch.cuda.get_device_name(args.device)

@@ -21,7 +21,11 @@ if TYPE_CHECKING:
 class Pixels(gym.Env):
     """Frames of Atari's size that cost nothing to make, so that the CNN is what is measured."""
 
-    observation_space, action_space = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), gym.spaces.Discrete(4)
+    observation_space = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    action_space = gym.spaces.Discrete(4)
+
+    def __init__(self) -> None:
+        self.frames = np.zeros((4, 84, 84), np.uint8)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
@@ -84,13 +88,17 @@ def make_tuned(settings: dict) -> "BaseAlgorithm":
 
 
 def evaluate(model: "BaseAlgorithm", settings: dict) -> float:
-    env, normaliser, total = gym.make(settings["env_id"]), model.get_vec_normalize_env(), 0.0
+    env = gym.make(settings["env_id"])
+    normaliser = model.get_vec_normalize_env()
+    total = 0.0
     for episode in range(settings["eval_episodes"]):
-        (obs, _), over = env.reset(seed=None if episode else evaluation_seed(settings["seed"])), False
+        obs, _ = env.reset(seed=None if episode else evaluation_seed(settings["seed"]))
+        over = False
         while not over:
             action, _ = model.predict(normaliser.normalize_obs(obs) if normaliser else obs, deterministic=True)
             obs, reward, terminated, truncated, _ = env.step(action if action.ndim else action.item())
-            total, over = total + float(reward), terminated or truncated
+            total = total + float(reward)
+            over = terminated or truncated
     return total / settings["eval_episodes"]
 
 

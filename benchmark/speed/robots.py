@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from benchmark.speed.runner import evaluation_seed, read_flags, write_run
-from plainpg.envs.simulators import Simulator
-from plainpg.envs.vector import Rounds
+from plainpg.envs.batched.simulators import VecEnv
+from plainpg.envs.batched.vector import Rounds
 from plainpg.protocols import Args, Envs
 from plainpg.randomness import seed_globals
 
@@ -27,10 +27,14 @@ if TYPE_CHECKING:
 class Drift:
     """A VecEnv of a legged robot's sizes that costs next to nothing, so that the learner is what is measured."""
 
-    num_actions, max_episode_length = 12, 1000
+    num_actions = 12
+    max_episode_length = 1000
 
     def __init__(self, num_envs: int, device: str, groups: type = dict) -> None:
-        self.num_envs, self.device, self.groups, self.cfg = num_envs, device, groups, dict[str, object]()
+        self.num_envs = num_envs
+        self.device = device
+        self.groups = groups
+        self.cfg = dict[str, object]()
         self.episode_length_buf = torch.zeros(num_envs, dtype=torch.long, device=device)
         self.state = torch.randn(num_envs, 4, self.num_actions, device=device)
 
@@ -69,8 +73,10 @@ def on_mjlab(settings: dict) -> "OnPolicyRunner":
     from mjlab.rl import MjlabOnPolicyRunner, RslRlVecEnvWrapper
     from mjlab.tasks.registry import load_env_cfg, load_rl_cfg
 
-    task, recipe = load_env_cfg(settings["env_id"]), load_rl_cfg(settings["env_id"])
-    task.scene.num_envs, task.seed = settings["num_envs"], settings["seed"]
+    task = load_env_cfg(settings["env_id"])
+    recipe = load_rl_cfg(settings["env_id"])
+    task.scene.num_envs = settings["num_envs"]
+    task.seed = settings["seed"]
     env = RslRlVecEnvWrapper(ManagerBasedRlEnv(task, settings["device"]), recipe.clip_actions)
     return MjlabOnPolicyRunner(env, asdict(recipe), None, settings["device"])
 
@@ -78,7 +84,7 @@ def on_mjlab(settings: dict) -> "OnPolicyRunner":
 def evaluate(runner: "OnPolicyRunner", settings: dict) -> float:
     args = SimpleNamespace(log_info=(), max_episode_steps=None, sees_every_group=True)
     kind = cast(type[Envs], SimpleNamespace(whole_episodes=False, step_cap=10_000))
-    envs = Rounds(Simulator(runner.env, is_vec_env=True), kind, cast(Args, args), False, None)
+    envs = Rounds(VecEnv(runner.env), kind, cast(Args, args), False, None)
     policy = runner.get_inference_policy()
     with torch.inference_mode():
         envs.reset([evaluation_seed(settings["seed"])])
@@ -91,7 +97,8 @@ def rsl_rl(settings: dict) -> dict:
     seed_globals(settings["seed"])
     runner = on_drift(settings) if settings["env_id"].endswith(":Drift") else on_mjlab(settings)
     size = settings["num_envs"] * runner.cfg["num_steps_per_env"]
-    iterations, start = settings["total_timesteps"] // size, time.perf_counter()
+    iterations = settings["total_timesteps"] // size
+    start = time.perf_counter()
     runner.learn(iterations, init_at_random_ep_len=True)
     summary = {"global_step": iterations * size, "train_seconds": time.perf_counter() - start}
     return summary | ({"eval_return": evaluate(runner, settings)} if settings["eval_episodes"] else {})

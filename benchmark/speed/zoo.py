@@ -26,12 +26,15 @@ def read_entries() -> dict[str, dict]:
 def tuned(env_id: str) -> Tuned:
     from stable_baselines3.common.utils import LinearSchedule
 
-    entries, name = read_entries(), env_id.rpartition("-v")[0]
+    entries = read_entries()
+    name = env_id.rpartition("-v")[0]
     versions = sorted(entry for entry in entries if entry.rpartition("-v")[0] == name)
     entry = env_id if env_id in entries else versions[-1] if versions else "default"
     options = dict(entries[entry])
     del options["policy"]
-    budget, num_envs, normalise = options.pop("n_timesteps"), options.pop("n_envs", 1), options.pop("normalize", False)
+    budget = options.pop("n_timesteps")
+    num_envs = options.pop("n_envs", 1)
+    normalise = options.pop("normalize", False)
     for key, value in options.items():
         if key == "policy_kwargs":  # the Zoo keeps these as Python, and evaluates them likewise
             options[key] = eval(value, {"nn": nn})

@@ -40,7 +40,8 @@ def imported_code(program: Path, importers: tuple[Path, ...] = ()) -> dict[str, 
         path = None if name.startswith("plainpg") else locate(name, [x.parent for x in (*importers, program)])
         if not path or path.resolve() in (*importers, program):
             continue
-        inner, source = imported_code(path.resolve(), (*importers, program)), path.read_bytes()
+        inner = imported_code(path.resolve(), (*importers, program))
+        source = path.read_bytes()
         if inner or re.search(rb"(?m)^ALGORITHM = ", source):
             found |= inner | {f"{name.replace('.', '/')}.py": source}
             if "." in name:  # a copy of its package must still find the modules that are not copied

@@ -50,7 +50,8 @@ def flag_name(word: str) -> str:
 def grid_axis(text: str) -> list[str]:
     """`actor-layers=[64,64],[32]` as two flags. Commas inside brackets do not separate values."""
     name, _, rest = text.partition("=")
-    values, depth = [""], 0
+    values = [""]
+    depth = 0
     for character in rest:
         depth += (character in "[{(") - (character in "]})")
         if character == "," and depth == 0:

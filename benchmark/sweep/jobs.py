@@ -90,11 +90,7 @@ class Job:
                 shutil.rmtree(self.run_dir)  # it broke before it saved anything
             command = self.command(self.frozen_script)
             if hash_others(self.script, self.env_id, self.grid_flags + self.other_flags) != self.others:
-                command = [
-                    sys.executable,
-                    "-c",
-                    f"raise SystemExit({EDITED!r})",
-                ]  # it fails as any run does, in its log
+                command = [sys.executable, "-c", f"raise SystemExit({EDITED!r})"]  # so it fails in its log
             imports = os.pathsep.join(filter(None, [str(self.script.parent), os.environ.get("PYTHONPATH")]))
             name = f"{slug(self.env_id)[:50]} {self.run_dir.parent.name}"
             group = {"WANDB_RUN_GROUP": name} if self.grid_flags else {}

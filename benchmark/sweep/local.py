@@ -15,7 +15,8 @@ from .jobs import Job
 
 def run_locally(jobs: list[Job], workers: int, signals: list[int]) -> None:
     """`signals` grows with each Ctrl-C: at the first the runs save and stop, and at the second they are killed."""
-    queue, handled = list(reversed(jobs)), 0
+    queue = list(reversed(jobs))
+    handled = 0
     awaited: set[Path] = set()
     running: dict[subprocess.Popen[bytes], Job] = {}
     with tqdm(total=len(jobs), unit=" runs", disable=None) as bar:
@@ -40,7 +41,10 @@ def run_locally(jobs: list[Job], workers: int, signals: list[int]) -> None:
                 if len(signals) > handled:
                     handled = len(signals)
                     for process in running:
-                        process.terminate() if handled == 1 else kill(process)
+                        if handled == 1:
+                            process.terminate()
+                        else:
+                            kill(process)
                 for process in [process for process in running if process.poll() is not None]:
                     job = running.pop(process)
                     if process.returncode:

@@ -19,7 +19,8 @@ class Task:
     """What Slurm runs. Each time that it is requeued, its job resumes from the last checkpoint."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.pid = job, 0
+        self.job = job
+        self.pid = 0
 
     def __call__(self) -> None:
         while not self.pid:
@@ -55,15 +56,19 @@ def run_on_slurm(jobs: list[Job], parameters: dict[str, object], signals: list[i
         raise ValueError(f"Slurm refused the jobs: {str(error).strip()}") from error
     print(f"Submitted {len(jobs)} runs as Slurm job {array}.", flush=True)
 
-    cancelled, pause = False, 1.0
+    cancelled = False
+    pause = 1.0
     with tqdm(total=len(jobs), unit=" runs", disable=None) as bar:
         while len(signals) < 2 and is_queued(array):
-            wake, seen, pause = time.monotonic() + pause, len(signals), min(30, pause * 1.1)  # spare the scheduler
+            wake = time.monotonic() + pause
+            seen = len(signals)
+            pause = min(30, pause * 1.1)  # spare the scheduler
             while time.monotonic() < wake and len(signals) == seen:
                 time.sleep(0.1)
             if signals and not cancelled:
                 subprocess.run(["scancel", array], check=False)
-                cancelled, pause = True, 1.0
+                cancelled = True
+                pause = 1.0
             bar.update(sum(job.is_finished for job in jobs) - bar.n)
 
 

@@ -4,9 +4,10 @@ import copy
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from importlib.machinery import all_suffixes
+from itertools import product
 from pathlib import Path
 from typing import cast
 
@@ -18,10 +19,10 @@ from ..envs import video
 from ..envs.making import takes_args
 from ..errors import flag, require
 from ..protocols import Args
-from ..runs.describing import describe_functions
+from ..runs.checkpoints.migration import Saved
 from ..runs.format import BOOKKEEPING, MODEL_ARGS, added_fields, changed_fields, setting_hash
-from ..runs.guard import supervised
-from ..runs.migration import Saved
+from ..runs.identity.functions import describe_functions
+from ..runs.supervision import supervised
 from ..sources import modules_named_by
 
 
@@ -29,14 +30,17 @@ def complete(args: Args, given: Args, saved: dict, read_checkpoint: Callable[[st
     """If the run resumes, the script has merged the saved arguments into `args`."""
     require(not args.evaluate, "train() does not take `evaluate`: call load() and evaluate().")
     say_once.cache_clear()
-    run, args, named = supervised(), copy.deepcopy(args), [*given.typed, *changed_fields(given)]
+    run = supervised()
+    args = copy.deepcopy(args)
+    named = [*given.typed, *changed_fields(given)]
     if args.resume:
         run.saved = cast(Saved, saved)
         check_continuation(args, named, run.saved)
         has_env = run.functions["env_fn"] or "env_fn" not in saved["config"]
         require(has_env, "This run was given an env_fn. Use its own program, or pass the same again from Python.")
     elif args.init_from:
-        saved = run.origin = cast(Saved, read_checkpoint(args.init_from))
+        saved = cast(Saved, read_checkpoint(args.init_from))
+        run.origin = saved
         run.described["init_setting"] = setting_hash(saved["config"]) + run.origin.which_policy()
         inherit(args, named, saved)
     require_heard(run.functions["env_fn"], args, ["env_kwargs", "native_envs"])
@@ -49,13 +53,16 @@ def complete(args: Args, given: Args, saved: dict, read_checkpoint: Callable[[st
 
 
 def require_heard(env_fn: Callable | None, args: Args, names: list[str]) -> None:
-    for name in names if env_fn and not takes_args(env_fn) else ():
+    if not env_fn or takes_args(env_fn):
+        return
+    for name in names:
         require(not getattr(args, name, None), f"env_fn ignores {flag(name)}. Give it a parameter `args` to read it.")
 
 
 def check_continuation(args: Args, named: list[str], saved: Saved) -> None:
     """For --resume and --evaluate."""
-    config, own = saved["config"], asdict(args)
+    config = saved["config"]
+    own = asdict(args)
     lacking = sorted(set(config.get("added_args", ())) - own.keys())
     require(not lacking, f"This program lacks the run's arguments {lacking}. Use the one in its source/.")
     for name in own:
@@ -75,14 +82,19 @@ def refuse_modules_within(folder: Path, args: Args, named: list[str]) -> None:
     if Path(sys.argv[0]).resolve().is_relative_to(folder.resolve() / "source"):
         return  # the user has chosen to run its code
     for name, module in modules_named_by(args.env_id, args.env_wrappers):
-        parts = module.split(".")
-        places = [Path(root, *parts[:n]) for root in (os.getcwd(), *sys.path) for n in range(1, len(parts) + 1)]
-        files = [
-            Path(f"{place}{name}{end}") for place in places for name in ("", "/__init__") for end in all_suffixes()
-        ]
-        is_inside = any(file.is_file() and file.resolve().is_relative_to(folder.resolve()) for file in files)
+        is_inside = any(file.resolve().is_relative_to(folder.resolve()) for file in files_for(module))
         fix = f"If you trust it, name it yourself with {flag(name)}."
         require(name in named or not is_inside, f"The run would import `{module}` from its own folder. {fix}")
+
+
+def files_for(module: str) -> Iterator[Path]:
+    """Each that importing it might run, with those of the packages that hold it."""
+    parts = module.split(".")
+    roots = [os.getcwd(), *sys.path]
+    for root, depth, inner, suffix in product(roots, range(1, len(parts) + 1), ("", "/__init__"), all_suffixes()):
+        file = Path(f"{Path(root, *parts[:depth])}{inner}{suffix}")
+        if file.is_file():
+            yield file
 
 
 def is_available(device: str) -> bool:
@@ -116,9 +128,8 @@ def inherit(args: Args, named: list[str], saved: dict) -> None:
     for name in (x for x in (*MODEL_ARGS, *added_fields(args)) if x in before and hasattr(args, x)):
         if getattr(args, name) == before[name] or secrets.HIDDEN in str(before[name]):
             continue
-        require(
-            name not in named or name not in MODEL_ARGS, f"The saved weights do not fit {flag(name)}. Leave it out."
-        )
+        contradicts = name in named and name in MODEL_ARGS
+        require(not contradicts, f"The saved weights do not fit {flag(name)}. Leave it out.")
         if name not in named:
             setattr(args, name, before[name])
             say(f"Taken from {args.init_from}: {flag(name)} {before[name]}")

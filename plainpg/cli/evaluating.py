@@ -12,11 +12,11 @@ from .. import secrets
 from ..console import say
 from ..errors import flag, require
 from ..protocols import Args, Functions, Metrics, Run
-from ..runs.describing import describe_functions
+from ..runs.checkpoints.migration import Saved
 from ..runs.evaluations import Evaluator, for_summary
 from ..runs.format import changed_fields
-from ..runs.guard import supervise
-from ..runs.migration import Saved
+from ..runs.identity.functions import describe_functions
+from ..runs.supervision import supervise
 from .completing import check_continuation, check_machine, require_heard
 
 FREE = """evaluate typed run_dir exp_name cuda device compile async_envs num_workers render capture_video eval_episodes
@@ -30,8 +30,10 @@ def evaluate(
     """The last three are the script's own, so an edit to its `Run.evaluate` counts here too."""
     functions = dict.fromkeys(["env_fn", "model_fn", "agent_fn", "eval_env_fn"]) | keywords
     with supervise(given, functions) as supervisor:
-        saved = supervisor.saved = cast(Saved, read_checkpoint(str(given.evaluate)))
-        args, out = merged(given, saved), Path(given.run_dir or saved.path.parent)
+        saved = cast(Saved, read_checkpoint(str(given.evaluate)))
+        supervisor.saved = saved
+        args = merged(given, saved)
+        out = Path(given.run_dir or saved.path.parent)
         keeps = out.resolve() != saved.path.parent.resolve()
         require(not (keeps and any(out.glob("*"))), f"{out} is not empty. Give another --run-dir.")
         needed = ["model_fn", "agent_fn"]
@@ -51,7 +53,9 @@ def evaluate(
 
 
 def merged(given: Args, saved: Saved) -> Args:
-    args, named, config = copy.deepcopy(given), [*given.typed, *changed_fields(given)], saved["config"]
+    args = copy.deepcopy(given)
+    named = [*given.typed, *changed_fields(given)]
+    config = saved["config"]
     off = {"capture_video": False, "compile": False, "async_envs": False, "resume": None, "render": False, "typed": ()}
     for name, now in asdict(given).items():
         if name not in named:
@@ -70,7 +74,8 @@ def merged(given: Args, saved: Saved) -> Args:
 
 def keep(out: Path, args: Args, functions: Functions, saved: Saved, metrics: Metrics) -> None:
     """As a run of no training. Its seed is the policy's, so that the policies of one setting are its seeds."""
-    before, step = saved["config"], saved["global_step"]
+    before = saved["config"]
+    step = saved["global_step"]
     config = before | secrets.hide(asdict(args)) | {"seed": before["seed"], "run_id": os.urandom(4).hex()}
     config["evaluated"] = saved.which_policy().lstrip("/") or "final"
     config["trained_on"] = {name: before.get(name) for name in (*OF_THE_ENV, "env_fn")}  # part of the setting

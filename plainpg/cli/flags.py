@@ -10,8 +10,8 @@ from typing import ClassVar, Literal, Self, cast, get_args, get_origin
 
 import numpy as np
 
-from ..envs.images import FIRST_IMAGE_RULE
 from ..errors import UserError, flag, require
+from ..observations.images import ANY_PAIR
 from ..protocols import Args
 from ..runs.tracking import in_a_sweep
 from ..secrets import HIDDEN
@@ -74,7 +74,7 @@ def check(args: Args) -> None:
             inside = all(x is None or low <= x <= high for x in np.ravel(getattr(args, name, [])))
             require(inside, f"{flag(name)} must be {allowed}.")
     for x in fields(args):
-        if get_origin(x.type) is Literal and getattr(args, x.name) != FIRST_IMAGE_RULE:
+        if get_origin(x.type) is Literal and getattr(args, x.name) != ANY_PAIR:
             require(getattr(args, x.name) in get_args(x.type), f"{flag(x.name)} must be one of {get_args(x.type)}.")
     require(args.evaluate or not args.render, "--render needs --evaluate DIR. To watch training, use --capture-video.")
     require(not (args.resume and args.evaluate), "Give --resume or --evaluate, not both.")
@@ -108,4 +108,6 @@ def as_plain(x: object) -> object:
         return {as_plain(key): as_plain(value) for key, value in x.items()}
     if isinstance(x, list | tuple):
         return (list if isinstance(x, list) else tuple)(map(as_plain, x))
-    return x.item() if isinstance(x, np.generic) else str(x) if isinstance(x, Path) else x
+    if isinstance(x, np.generic):
+        return x.item()
+    return str(x) if isinstance(x, Path) else x

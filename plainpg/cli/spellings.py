@@ -14,11 +14,13 @@ LITERAL = "<python>"  # `Flags` reads what a dict holds under this key
 def respell(argv: list[str], args_type: type) -> list[str]:
     types = {flag(name): kind for name, kind in get_type_hints(args_type).items()}
     words: list[str] = []
-    latest, kind = "", None  # flag, and its type
+    latest = ""  # flag
+    kind = None  # its type
     for word in argv:
         if word.startswith("--"):
             name, equals, word = word.partition("=")
-            words.append(latest := name.replace("_", "-"))
+            latest = name.replace("_", "-")
+            words.append(latest)
             kind = types.get(latest)
             if not equals or word.startswith("-"):  # on its own, such a value would pass for a flag
                 words[-1] += equals + word

@@ -1,5 +1,5 @@
 """Making, recording, batching and filming anybody's envs."""
 
-from .multi_agent import from_pettingzoo
+from .batched.multi_agent import from_pettingzoo
 
 __all__ = ["from_pettingzoo"]

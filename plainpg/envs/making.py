@@ -16,15 +16,15 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from ..errors import UserError, require
+from ..observations.spaces import check_supported
 from ..protocols import AnyEnv, Args, EnvFn, Envs, NewEnv
 from ..secrets import values_in
-from . import quieting
-from .pool import registered_id
-from .recorder import Recorder
-from .simulators import as_known_kind
-from .spaces import check_supported
-from .vector import Rounds, VectorEnvs
-from .workers import Workers
+from . import mujoco_warnings
+from .batched.pool import registered_id
+from .batched.simulators import as_known_kind
+from .batched.vector import Rounds, VectorEnvs
+from .state.replay import Recorder
+from .workers.shares import Workers
 from .wrappers import UNSAVED_STATISTICS, keeps_statistics, wrap
 
 PETTINGZOO = "is a PettingZoo env. Train on it with examples/ppo_multi_agent.py, or plainpg.envs.from_pettingzoo."
@@ -40,11 +40,12 @@ def make_envs(kind: type[Envs], new_env: NewEnv, env_fn: EnvFn, args: Args, trai
     make = partial(make_one, kind, new_env, env_fn, args, training)
     first = make()
     if isinstance(first, VectorEnv):
-        in_rounds = kind.whole_episodes or not training
-        return cast(Envs, (Rounds if in_rounds else VectorEnvs)(first, kind, args, training, seen))
+        batched = Rounds if kind.whole_episodes or not training else VectorEnvs
+        return cast(Envs, batched(first, kind, args, training, seen))
     if training and args.async_envs:
         return cast(Envs, Workers(kind, first, make, args))
-    envs = [first, *(make() for _ in range(args.num_envs - 1 if training else 0))]
+    others = args.num_envs - 1 if training else 0
+    envs = [first, *(make() for _ in range(others))]
     require_distinct(envs)
     return kind(cast(list[gym.Env], envs), args)
 
@@ -56,21 +57,24 @@ def require_distinct(envs: list[AnyEnv]) -> None:
 def make_one(kind: type[Envs], new_env: NewEnv, env_fn: EnvFn, args: Args, training: bool) -> AnyEnv:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    with quieting.mujoco_warning_once(), without_secrets(args):
+    with mujoco_warnings.mujoco_warning_once(), without_secrets(args):
         made = new_env(env_fn, args, training) if env_fn else make_by_id(lambda x: new_env(None, x, training), args)
     require(not hasattr(made, "possible_agents") or isinstance(made, gym.Env), f"{type(made).__name__} {PETTINGZOO}")
-    env, wrappers = as_known_kind(made), args.env_wrappers if made is not env_fn else ()  # that one came ready-made
+    env = as_known_kind(made)
+    is_ready_made = made is env_fn
+    wrappers = () if is_ready_made else args.env_wrappers
     if isinstance(env, VectorEnv):
         fix = "--env-wrappers, --async-envs or, from env_fn, --max-episode-steps. Apply them to its envs in env_fn."
-        is_asked = wrappers or (training and args.async_envs) or (callable(env_fn) and args.max_episode_steps)
-        require(not is_asked, f"A vector env cannot take {fix}")
+        wants_workers = training and args.async_envs
+        wants_limit = callable(env_fn) and args.max_episode_steps
+        require(not (wrappers or wants_workers or wants_limit), f"A vector env cannot take {fix}")
     else:
         env = kind.prepare(env, args, training)
         for text in wrappers:
             env = wrap(env, text)
         check_supported(env.observation_space)
         env = Recorder(env, args)
-    is_new = not args.resume and made is not env_fn and (wrappers or not training)
+    is_new = not args.resume and not is_ready_made and (wrappers or not training)
     require(not (is_new and keeps_statistics(env)), UNSAVED_STATISTICS)  # a run that has begun must still resume
     return env
 

@@ -56,13 +56,14 @@ def keeps_statistics(env: AnyEnv) -> bool:
 
 def time_limit(env: object) -> int | None:
     """The least that any layer of an env declares, in its spec or as a TimeLimit does."""
-    limits = []
+    enforced = []
+    declared = []
     for layer in layers(cast(AnyEnv, env)):
-        spec = layer.spec if not isinstance(layer, gym.Wrapper) else None
-        declared = getattr(spec, "kwargs", {}).get("max_episode_steps") or getattr(spec, "max_episode_steps", None)
-        limits.append((vars(layer).get("_max_episode_steps"), declared))
-    wrapped, declared = ([x for x in each if x] for each in zip(*limits, strict=True))
-    return min(wrapped) if wrapped else declared[0] if declared else None
+        enforced.append(vars(layer).get("_max_episode_steps"))
+        if not isinstance(layer, gym.Wrapper):
+            declared.append(getattr(layer.spec, "kwargs", {}).get("max_episode_steps"))
+            declared.append(getattr(layer.spec, "max_episode_steps", None))
+    return min(filter(None, enforced), default=None) or next(filter(None, declared), None)
 
 
 def set_within(env: gym.Env, name: str, value: object) -> None:

@@ -7,11 +7,11 @@ from gymnasium import Space, spaces
 from tqdm import tqdm
 
 from ..console import digits, say
-from ..envs.images import ImageEncoder, parts_of
-from ..envs.spaces import leaves
-from ..envs.vector import VectorEnvs
+from ..envs.batched.vector import VectorEnvs
+from ..observations.images import ImageEncoder, parts_of
+from ..observations.spaces import leaves
 from ..protocols import Agent, Metrics, Run
-from .extra import Extra
+from .stages import Extra
 
 VITAL_SIGNS = {"losses/entropy": "entropy", "losses/approx_kl": "KL", "losses/explained_variance": "explained variance"}
 SECONDS_BETWEEN_LINES = 10
@@ -19,7 +19,8 @@ SECONDS_BETWEEN_LINES = 10
 
 def reading(agent: Agent) -> str:
     """How the spaces were read. It names a Dict's keys, because Gymnasium may have sorted them."""
-    space, encoder = agent.observation_space, agent.encode
+    space = agent.observation_space
+    encoder = agent.encode
     keys = ", ".join(".".join(map(str, keys)) for keys, _ in leaves(space))
     observations = f"{type(space).__name__}{f'({keys})' if isinstance(space, spaces.Dict) else space.shape or ''}"
     parts = " + ".join(f"{'image' if part.is_image else 'flat'} {part.shape}" for part in parts_of(encoder))
@@ -41,19 +42,22 @@ def read_actions(space: Space, agent: Agent) -> str:
 def declared_limit(agent: Agent) -> int | None:
     """The time limit of the training envs, if they say."""
     envs = agent.envs
-    return agent.args.max_episode_steps or (
-        envs.limit if isinstance(envs, VectorEnvs) else envs.call("limit_in_steps")[0]
-    )
+    if agent.args.max_episode_steps:
+        return agent.args.max_episode_steps
+    return envs.limit if isinstance(envs, VectorEnvs) else envs.call("limit_in_steps")[0]
 
 
 class Display(Extra):
     name = "display"
 
     def __init__(self, run: Run) -> None:
-        self.run, self.reading, self.printed = run, reading(run.agent), time.monotonic()
+        self.run = run
+        self.reading = reading(run.agent)
+        self.printed = time.monotonic()
 
     def start(self) -> None:
-        agent, args = self.run.agent, self.run.agent.args
+        agent = self.run.agent
+        args = self.run.agent.args
         size = sum(p.numel() for p in agent.model.parameters())
         parts = [f"{args.num_envs} x {args.env_id}", str(agent.device), self.reading, f"{size:,} parameters"]
         is_frozen = getattr(args, "freeze_obs_norm", False)
@@ -69,12 +73,15 @@ class Display(Extra):
     def report(self, row: Metrics) -> None:
         if not row:
             return
-        bar, step, total = self.run.bar, self.run.agent.global_step, self.run.agent.args.total_steps
+        bar = self.run.bar
+        step = self.run.agent.global_step
+        total = self.run.agent.args.total_steps
         signs = [f"return {digits(row['charts/episodic_return_100'])}" if row["charts/episodes"] else "no episode yet"]
         signs += [f"{label} {row[name]:.3g}" for name, label in VITAL_SIGNS.items() if name in row]
         bar.set_postfix_str(", ".join(signs), refresh=False)
         if bar.disable and (time.monotonic() > self.printed + SECONDS_BETWEEN_LINES or step >= total):
-            self.printed, speed = time.monotonic(), row["charts/SPS"]
+            self.printed = time.monotonic()
+            speed = row["charts/SPS"]
             left = tqdm.format_interval(max(0, total - step) / speed)
             say(f"step {step:,} of {total:,}: {', '.join(signs)}, {speed:,.0f} steps/s, {left} left")
 

@@ -15,12 +15,12 @@ from ..console import digits, say
 from ..envs import video
 from ..errors import require
 from ..protocols import Args, Envs, Metrics, Run
-from .extra import Extra
-from .fitting import undisturbed
+from .checkpoints.migration import migrate
+from .checkpoints.restoring import undisturbed
 from .format import FORMAT_VERSION
-from .guard import Supervisor
 from .logs import details_of, mean_sums, success_rate
-from .migration import migrate
+from .stages import Extra
+from .supervision import Supervisor
 
 
 class Tried(Exception):
@@ -36,10 +36,13 @@ class Evaluator:
     """All of it goes through the script's own `Run.evaluate`."""
 
     def __init__(self, run: Run, supervisor: Supervisor) -> None:
-        self.run, self.agent, self.lender = run, run.agent, supervisor.lender
+        self.run = run
+        self.agent = run.agent
+        self.lender = supervisor.lender
         own: object = supervisor.functions["eval_env_fn"]
         self.named = {name: (run.eval_env_fn, kwargs) for name, kwargs in run.agent.args.eval_envs.items()}
-        self.named |= {name: (env_fn, {}) for name, env_fn in (own if isinstance(own, dict) else {}).items()}
+        if isinstance(own, dict):
+            self.named |= {name: (env_fn, {}) for name, env_fn in own.items()}
 
     def args_with(self, kwargs: dict) -> Args:
         args = copy.copy(self.agent.args)
@@ -58,16 +61,19 @@ class Evaluator:
         """The figures of the latest evaluation, whose score was this. It prints them too."""
         envs = self.lender.latest
         episodes = envs.ended if envs else []
-        returns, details = np.array([x["return"] for x in episodes]), [details_of(x) for x in episodes]
+        returns = np.array([x["return"] for x in episodes])
+        details = [details_of(x) for x in episodes]
         require(math.isfinite(score), f"NaN or infinite evaluation reward at step {self.agent.global_step}.")
         metrics = {"return": score}
         if len(returns) > 1 and math.isclose(returns.mean(), score):  # an edit may score them another way
             metrics["stderr"] = float(returns.std(ddof=1) / math.sqrt(len(returns)))
         result = " ± ".join(map(digits, metrics.values())) + f" over {len(episodes)} episodes"
         if (rate := success_rate(details)) is not None:
-            metrics["success_rate"], result = rate, f"{result}, success rate {rate:.0%}"
+            metrics["success_rate"] = rate
+            result = f"{result}, success rate {rate:.0%}"
         for key, x in mean_sums(details).items():
-            metrics[f"episodic_{key}"], result = x, f"{result}, {key} {digits(x)}"
+            metrics[f"episodic_{key}"] = x
+            result = f"{result}, {key} {digits(x)}"
         cap = envs.step_cap if envs and not self.agent.args.max_episode_steps else 0
         if cut := sum(x["length"] == cap for x in episodes):
             say(f"{cut} evaluation episodes had not ended at the cap of {cap:,} steps. See --max-episode-steps.")
@@ -81,7 +87,8 @@ class Evaluator:
         return metrics
 
     def score_all(self, sampled_too: bool) -> Metrics:
-        run, metrics = self.run, {}
+        run = self.run
+        metrics = {}
         if sampled_too:
             metrics["eval/return_sampled"] = run.evaluate(run.eval_env_fn, self.agent.args, deterministic=False)
         shown = {"render_mode": "human"} if self.agent.args.render else {}
@@ -101,7 +108,8 @@ class Evaluator:
 
     def film(self, folder: Path) -> Path | None:
         """One episode. A failure is reported, and training goes on."""
-        step, args = self.agent.global_step, self.args_with({"render_mode": "rgb_array"})
+        step = self.agent.global_step
+        args = self.args_with({"render_mode": "rgb_array"})
         args.eval_episodes = 1
         path = folder / "videos" / f"step-{step:09d}.mp4"
         try:
@@ -117,7 +125,10 @@ class Evaluations(Extra):
     name = "evaluations"
 
     def __init__(self, run: Run, evaluator: Evaluator) -> None:
-        self.run, self.evaluator, self.best, args = run, evaluator, -math.inf, run.agent.args
+        self.run = run
+        self.evaluator = evaluator
+        self.best = -math.inf
+        args = run.agent.args
         self.summary: dict[str, float | None] = {"eval_stderr": None}
         self.clip: Path | None = None  # the latest, until W&B has had it
         if (best := run.dir / "best.pt").exists():  # it may be newer than the checkpoint
@@ -141,9 +152,8 @@ class Evaluations(Extra):
         metrics |= self.evaluator.with_named(metrics["eval/return"])
         scored = [x.clone() for x in weights().values()]
         yield
-        if not all(
-            map(torch.equal, scored, weights().values())
-        ):  # the score must be that of the weights that are saved
+        is_unchanged = all(map(torch.equal, scored, weights().values()))
+        if not is_unchanged:  # the score must be that of the weights that are saved
             metrics |= self.evaluator.score_all(sampled_too="eval/return_sampled" in metrics)
         self.summary |= for_summary(metrics)
         if metrics["eval/return"] > self.best:  # before the checkpoint, so that no kill can come between them
@@ -156,7 +166,8 @@ class Evaluations(Extra):
 
     def film(self) -> None:
         if self.run.agent.args.capture_video:
-            began, clock = time.perf_counter(), self.run.began
+            began = time.perf_counter()
+            clock = self.run.began
             self.clip = self.evaluator.film(self.run.dir)
             self.run.began = clock + time.perf_counter() - began
 

@@ -12,15 +12,16 @@ from ..compiling import compilations
 from ..console import Warnings
 from ..errors import require
 from ..protocols import Episode, Metrics, Run
+from .checkpoints.restoring import Probe
+from .checkpoints.surroundings import Surroundings
+from .directory import Directory
 from .display import Display
 from .evaluations import Evaluations, Evaluator
-from .fitting import Probe
-from .guard import Directory, supervised
 from .health import Health
-from .identity import Identity
+from .identity.record import Identity
 from .logs import Logs
-from .snapshots import Surroundings
 from .stopping import Stopping
+from .supervision import supervised
 from .tracking import Tracking
 
 
@@ -28,7 +29,8 @@ class Extras:
     def __init__(self, own: object, seeds: list[int]) -> None:
         """The envs have been reset to `seeds`. Nothing has been written, so this is where a run is refused."""
         run = cast(Run, own)
-        cleanup, states = supervised(), run.saved.get("extras", {})
+        cleanup = supervised()
+        states = run.saved.get("extras", {})
         script = Path(inspect.getfile(type(run).__init__)).absolute()
         self.warn = Warnings(list(run.progress.summary["warnings"]), states.get("health", {}).get("kinds", []))
         self.warn.messages += states.get("health", {}).get("messages", [])[len(self.warn.messages) :]
@@ -78,7 +80,8 @@ class Extras:
 
 
 def check_envs(run: Run) -> None:
-    agent, masks = run.agent, run.agent.envs.masks()
+    agent = run.agent
+    masks = run.agent.envs.masks()
     places = 'info["action_mask"], obs["action_mask"] or env.action_masks()'
     is_asked = "action_masks" in agent.args.typed and getattr(agent.args, "action_masks", False)
     require(masks is not None or not is_asked, f"--action-masks needs an env that gives {places}.")

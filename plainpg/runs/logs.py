@@ -9,12 +9,12 @@ import numpy as np
 from torch.utils.tensorboard import summary
 
 from ..compiling import compilations
-from ..envs.recorder import SUMS
-from ..envs.simulators import Simulator
-from ..envs.vector import VectorEnvs
+from ..envs.batched.simulators import Simulator
+from ..envs.batched.vector import VectorEnvs
+from ..envs.state.replay import SUMS
 from ..errors import require
 from ..protocols import Episode, Metrics, Run
-from .extra import Extra
+from .stages import Extra
 
 HEADER = "global_step,return,length"
 # The scripts give these at every update, or else their absence means nothing.
@@ -25,7 +25,8 @@ Details = tuple[int, float, dict[str, float]]  # an episode's length, its succes
 
 
 def details_of(episode: Episode) -> Details:
-    info, success = episode["info"], math.nan
+    info = episode["info"]
+    success = math.nan
     for key in ("is_success", "success"):
         with suppress(KeyError, TypeError, ValueError):
             success = float(np.fmax(success, np.asarray(info[key], float).item()))
@@ -39,8 +40,12 @@ def success_rate(details: list[Details]) -> float | None:
 
 def mean_sums(details: list[Details]) -> dict[str, float]:
     """An episode without a key counts as 0, but a key that none has had has no mean."""
-    keys = {key: None for *_, sums in details for key, x in sums.items() if not math.isnan(x)}
-    return {key: float(np.nan_to_num([sums.get(key, 0.0) for *_, sums in details]).mean()) for key in keys}
+    means = {}
+    for key in dict.fromkeys(key for *_, sums in details for key in sums):
+        values = np.array([sums.get(key, math.nan) for *_, sums in details])
+        if not np.isnan(values).all():
+            means[key] = float(np.nan_to_num(values).mean())
+    return means
 
 
 def describe(returns: list[float], details: list[Details]) -> Metrics:
@@ -57,16 +62,20 @@ class Logs(Extra):
     name = "logs"
 
     def __init__(self, run: Run, state: dict) -> None:
-        self.run, self.path, self.compile_seconds = run, run.dir / "episodes.csv", 0.0
+        self.run = run
+        self.path = run.dir / "episodes.csv"
+        self.compile_seconds = 0.0
         self.unlogged: list[Details] = state.get("unlogged", [])  # of the episodes since the last row
         self.described: Metrics = {}  # their metrics, kept for the updates in which no episode ends
         self.steady: dict[str, bool] = state.get("steady", {})  # whether each metric has come at every update
-        header, *self.lines = (self.path.read_text("utf-8-sig").splitlines() if self.path.exists() else []) or [HEADER]
+        text = self.path.read_text("utf-8-sig") if self.path.exists() else ""
+        header, *self.lines = text.splitlines() or [HEADER]
         fix = "Put them back as they were, or move the file away."
         require(header.replace('"', "") == HEADER, f"{self.path} no longer has the columns {HEADER}. {fix}")
 
     def start(self) -> None:
-        run, step = self.run, self.run.agent.global_step
+        run = self.run
+        step = self.run.agent.global_step
         rows = [line.replace('"', "").split(",") for line in self.lines[: run.progress.episodes]]
         kept = [",".join(row) for row in rows if len(row) == 3 and float(row[0]) <= step]
         run.write(self.path.name, "".join(f"{line}\n" for line in [HEADER, *kept]).encode())
@@ -83,7 +92,8 @@ class Logs(Extra):
         if episodes or not self.described:
             self.described = describe(self.run.progress.unlogged, self.unlogged)
         added = dict(self.described)
-        if isinstance(envs := self.run.agent.envs, VectorEnvs) and isinstance(envs.env.unwrapped, Simulator):
+        envs = self.run.agent.envs
+        if isinstance(envs, VectorEnvs) and isinstance(envs.env.unwrapped, Simulator):
             added |= envs.env.unwrapped.take_logs()
         metrics |= added | metrics  # the agent's own outrank ours
         if compilation := compilations.get(self.run.agent):

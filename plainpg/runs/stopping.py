@@ -12,14 +12,17 @@ from pathlib import Path
 from ..console import say
 from ..errors import Stop
 from ..protocols import Metrics, Run
-from .extra import Extra
+from .stages import Extra
 
 
 class Stopping(Extra):
     name = "stopping"
 
     def __init__(self, run: Run, script: Path, has_driver: bool, cleanup: ExitStack) -> None:
-        self.run, self.script, self.has_driver, self.cleanup = run, script, has_driver, cleanup
+        self.run = run
+        self.script = script
+        self.has_driver = has_driver
+        self.cleanup = cleanup
         self.number = 0  # of the signal that has come, if one has
         self.error: BaseException | None = None
 
@@ -40,9 +43,12 @@ class Stopping(Extra):
             self.error = error
 
     def report(self, row: Metrics) -> None:
-        run, step, number = self.run, self.run.agent.global_step, self.number
+        run = self.run
+        step = self.run.agent.global_step
+        number = self.number
         is_failure = self.error and not isinstance(self.error, Stop)
-        if not is_failure and (step >= run.agent.args.total_steps or not (self.error or number)):
+        is_asked = (self.error or number) and step < run.agent.args.total_steps
+        if not (is_failure or is_asked):
             return
         run.save("checkpoint.pt")
         if self.error and is_failure:

@@ -7,14 +7,17 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self, cast
+from typing import TYPE_CHECKING, Self, cast
 
 from ..console import say
-from ..errors import Stop, UserError, require
+from ..errors import Stop, UserError
 from ..protocols import Metrics, Run
 from ..secrets import HIDDEN
 from .evaluations import Evaluations
-from .extra import Extra
+from .stages import Extra
+
+if TYPE_CHECKING:
+    import wandb
 
 FINISH_SECONDS = 120  # after that, what is unsent stays on the disk for `wandb sync`
 
@@ -25,9 +28,12 @@ class Tracking(Extra):
     name = "tracking"
 
     def __init__(self, run: Run, state: dict, evaluations: Evaluations) -> None:
-        self.run, self.evaluations = run, evaluations
+        self.run = run
+        self.evaluations = evaluations
         self.place: dict[str, str | None] = state.get("place", {})  # where W&B files it, which a sweep may have chosen
-        self.is_open = self.is_ours = False
+        self.wandb = cast("wandb.Run", None)  # until `init`
+        self.is_open = False
+        self.is_ours = False  # and not one that the user opened
 
     def init(self, **options: object) -> Self:
         settings: dict = {"finish_timeout": FINISH_SECONDS}
@@ -45,11 +51,12 @@ class Tracking(Extra):
                 raise UserError(f"--track could not start Weights & Biases ({error}). {fix}") from error
             self.fail(error)
             return self
-        self.is_open, self.is_ours = True, is_ours
+        self.is_open = True
+        self.is_ours = is_ours
         if is_ours and not self.run.saved and self.wandb.resumed is True:
             self.wandb.finish(exit_code=1)
             fix = "Run the agents in a folder that they share, or give --resume."
-            require(False, f"W&B's run {self.wandb.id} has begun before, and its checkpoint is not here. {fix}")
+            raise UserError(f"W&B's run {self.wandb.id} has begun before, and its checkpoint is not here. {fix}")
         with self.surviving():
             if not is_ours:
                 self.wandb.config.update(options["config"], allow_val_change=True)
@@ -76,7 +83,8 @@ class Tracking(Extra):
         return self.surviving()(found) if inspect.ismethod(found) or name in ("log", "define_metric") else found
 
     def start(self) -> None:
-        source, config = (self.run.dir / "source").resolve(), self.run.config
+        source = (self.run.dir / "source").resolve()
+        config = self.run.config
         is_wanted = is_on("WANDB_SAVE_CODE") and not is_on("WANDB_DISABLE_CODE")
         if self.is_open and is_wanted and self.wandb.settings.disable_code is not True:
             package = source / "plainpg"
@@ -87,7 +95,8 @@ class Tracking(Extra):
         self.report({})
 
     def report(self, row: Metrics) -> None:
-        clip, self.evaluations.clip = self.evaluations.clip, None
+        clip = self.evaluations.clip
+        self.evaluations.clip = None
         if clip and self.is_open:
             import wandb
 
@@ -117,8 +126,11 @@ def is_on(variable: str) -> bool:
 
 def in_a_sweep(words: list[str]) -> list[str]:
     """A sweep starts a pre-empted run's command again, so the run gets a folder that it will find then."""
-    sweep, run_id = os.getenv("WANDB_SWEEP_ID"), os.getenv("WANDB_RUN_ID")
-    if not (sweep and run_id) or any(x.startswith(("--run-dir", "--resume", "--evaluate")) for x in words):
+    sweep = os.getenv("WANDB_SWEEP_ID")
+    run_id = os.getenv("WANDB_RUN_ID")
+    has_folder = any(word.startswith(("--run-dir", "--resume", "--evaluate")) for word in words)
+    if has_folder or not (sweep and run_id):
         return words
     folder = Path("runs", f"sweep-{sweep}", run_id)
-    return [*words, f"--{'resume' if (folder / 'checkpoint.pt').exists() else 'run-dir'}={folder}"]
+    option = "--resume" if (folder / "checkpoint.pt").exists() else "--run-dir"
+    return [*words, f"{option}={folder}"]

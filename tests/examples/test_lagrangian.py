@@ -17,8 +17,9 @@ from examples import ppo_lagrangian
 @pytest.mark.slow
 def test_the_lagrangian_agent_spends_up_to_its_limit_and_ignores_a_slack_one():
     options = {"total_timesteps": 16_000, "num_envs": 16, "num_steps": 10, "learning_rate": 3e-3, "gamma": 0.5}
-    train(ppo_lagrangian, Priced, cost_limit=3, multiplier_gain=1, run_dir="tight", **options)
-    assert 1.5 < read_json("tight/summary.json")["train_return"] < 3
+    train(ppo_lagrangian, Priced, cost_limit=5, run_dir="tight", **options)
+    late_cost = np.mean([total for step, total, _ in episodes("tight") if step > 8000])  # an action costs what it pays
+    assert late_cost == approx(5, rel=0.1) and read_json("tight/summary.json")["train_return"] == approx(5, rel=0.1)
     assert metrics("tight")[-1]["charts/episodic_cost"] == approx(np.mean([x[1] for x in episodes("tight")[-16:]]))
     train(ppo_lagrangian, Priced, cost_limit=100, **options | {"total_timesteps": 4000})
     assert read_json("run/summary.json")["train_return"] > 9 and metrics()[-1]["charts/multiplier"] == 0
@@ -54,10 +55,10 @@ def test_the_costs_advantage_by_hand():
 def test_the_multiplier_by_hand():
     args = ppo_lagrangian.Args(cost_limit=10, cost_target=0.5, multiplier_rate=0.1, multiplier_gain=2)
     agent, found = ppo_lagrangian.Agent(Priced.observation_space, Priced.action_space, args), []
-    for costs in ([0], [6, 10], [100], [4.9]):  # the excess is -0.5, 0.3, at most 1, and -0.01
+    for costs in ([0], [6, 10], [], [100], [4.9]):  # the excess is -0.5, 0.3, unknown, at most 1, and -0.01
         agent.episode_costs = costs
         found.append(agent.update()["charts/multiplier"])
-    assert found == approx([0, 0.03 + 0.6, 0.13 + 2, 0.129 - 0.02])
+    assert found == approx([0, 0.03 + 0.6, 0.03 + 0.6, 0.13 + 2, 0.129 - 0.02])
 
 
 def test_costs_are_scaled_by_their_own_discounted_sums():

@@ -9,7 +9,7 @@ from pytest import approx
 from toy_simulators import LIMIT
 
 from examples import export, ppo_robot
-from plainpg.runs import migration
+from plainpg.runs.checkpoints import migration
 
 SIZES = "--num-envs 8 --num-steps 8 --actor-layers 16 --critic-layers 16 --eval-episodes 8 --run-dir run".split()
 

@@ -45,3 +45,9 @@ def test_an_observation_reaches_only_later_steps_of_its_episode_within_the_windo
 def test_it_remembers_a_cue(actions):
     train(example, lambda: Recall(actions), total_timesteps=4000, num_envs=16, eval_episodes=20, window=4)
     assert read_json("run/summary.json")["eval_return"] == 1
+
+
+@pytest.mark.parametrize("name", ["depth", "width", "window"])
+def test_a_size_that_no_machine_could_build_is_refused_at_once(name):
+    with pytest.raises(ValueError, match=f"--{name}"):
+        ppo_transformer.Args(**{name: 100_000_000})

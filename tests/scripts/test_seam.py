@@ -12,7 +12,7 @@ from pytest import approx
 import plainpg
 import ppo_continuous
 from plainpg import additions
-from plainpg.runs import migration
+from plainpg.runs.checkpoints import migration
 
 FROZEN = ROOT / "tests/fixtures/script-0.2.0"
 NAMES = "Flags UserError supervise envs encoder read_info compiled Extras evaluate migrate restore pack unpack".split()

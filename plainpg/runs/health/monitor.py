@@ -7,11 +7,11 @@ from dataclasses import asdict
 import torch
 
 from ...console import Warnings
-from ...envs.recorder import SUMS
+from ...envs.state.replay import SUMS
 from ...errors import RewardNotFinite, UserError, require
 from ...protocols import Agent, Batch, Episode, Metrics, Run
 from ..display import declared_limit
-from ..extra import Extra
+from ..stages import Extra
 from .losses import check_loss
 from .saturation import Saturation
 from .trends import Evidence, Trends
@@ -45,12 +45,13 @@ class Health(Extra):
         steps = self.agent.latest
         if steps is not None and "losses/grad_norm" in metrics:
             self.check_update(steps, metrics)
-        if infinite := [x for x in episodes if not abs(x["return"]) < torch.inf]:
-            raise UserError(f"NaN or infinite reward by step {infinite[0]['step']}. {FIX}")
-        for key in self.info_keys if episodes else ():
-            if not any(key in episode["info"].get(SUMS, ()) for episode in episodes):
-                self.warn(f"info {key}", f"No info has held `{key}` yet, so it is not logged. Check its spelling.")
-        self.info_keys = () if episodes else self.info_keys
+        for episode in episodes:
+            require(math.isfinite(episode["return"]), f"NaN or infinite reward by step {episode['step']}. {FIX}")
+        if episodes:
+            for key in self.info_keys:
+                if not any(key in episode["info"].get(SUMS, ()) for episode in episodes):
+                    self.warn(f"info {key}", f"No info has held `{key}` yet, so it is not logged. Check its spelling.")
+            self.info_keys = ()
         self.trends.check(metrics, episodes)
         return False
 
@@ -83,24 +84,31 @@ class Health(Extra):
             raise UserError(f"NaN or infinite reward at step {step}. {FIX}") from None
         if isinstance(error, Exception) and FIX not in str(error):
             if self.agent.rollout:
-                fields = {name: torch.stack([vars(x)[name] for x in self.agent.rollout]) for name in self.fields()}
-                require_finite(self.agent, type(self.agent.rollout[0])(**fields))
+                require_finite(self.agent, sources_of(self.agent.rollout))
             elif self.agent.latest:
                 require_finite(self.agent, self.agent.latest)
-
-    def fields(self) -> list[str]:
-        return [name for name in (*SOURCES, "live") if hasattr(self.agent.rollout[0], name)]
 
     def state_dict(self) -> dict:
         return {"evidence": asdict(self.trends.evidence), "kinds": self.warn.kinds, "messages": self.warn.messages}
 
 
+def sources_of(rollout: list[Batch]) -> Batch:
+    fields = {}
+    for name in vars(rollout[0]).keys() & {*SOURCES, "live"}:
+        fields[name] = torch.stack([vars(step)[name] for step in rollout])
+    return type(rollout[0])(**fields)
+
+
 def require_finite(agent: Agent, steps: Batch) -> None:
     """`steps` are the latest that the agent has observed. Their rewards may have been scaled, which spreads a NaN."""
-    counts, n, found = steps.live.flatten().cumsum(0).cpu(), agent.envs.num_envs, []
-    for name in ("obs", "next_obs"):
-        if hasattr(steps, name) and (wrong := ~getattr(steps, name).isfinite().flatten(2).all(2)).any():
-            taken = int(counts[int(wrong.flatten().int().argmax())])
-            found.append(agent.global_step - int(counts[-1]) + (math.ceil(taken / n) - (name == "obs")) * n)
+    counts = steps.live.flatten().cumsum(0).cpu()
+    first_step = agent.global_step - int(counts[-1])
+    found = []
+    for name in vars(steps).keys() & {"obs", "next_obs"}:
+        is_wrong = ~getattr(steps, name).isfinite().flatten(2).all(2)
+        if is_wrong.any():
+            taken = int(counts[int(is_wrong.flatten().int().argmax())])
+            rounds = math.ceil(taken / agent.envs.num_envs) - (name == "obs")  # an `obs` came a step earlier
+            found.append(first_step + rounds * agent.envs.num_envs)
     require(not found, f"NaN or infinite observation at step {min(found, default=0)}. {FIX}")
     require(steps.reward.isfinite().all(), f"NaN or infinite reward by step {agent.global_step}. {FIX}")

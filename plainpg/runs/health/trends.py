@@ -6,10 +6,12 @@ from ...console import Warnings, digits
 from ...protocols import Agent, Episode, Metrics
 
 EARLY = 0.5  # of the run: a collapse after this may be convergence, and a flat start before it may be exploration
-COLLAPSED_ENTROPY, COLLAPSED_STD = 0.005, 0.02
+COLLAPSED_ENTROPY = 0.005
+COLLAPSED_STD = 0.02
 LARGEST_KL = 0.3
 LEAST_EXPLAINED = 0.03  # a sound critic may stay near 0.1 where every step pays the same
-ENOUGH_UPDATES, ENOUGH_EPISODES = 10, 5  # to judge by
+ENOUGH_UPDATES = 10  # to judge by
+ENOUGH_EPISODES = 5
 
 
 @dataclass
@@ -27,7 +29,10 @@ class Evidence:
 
 class Trends:
     def __init__(self, agent: Agent, limit: int | None, warn: Warnings, evidence: Evidence) -> None:
-        self.agent, self.limit, self.warn, self.evidence = agent, limit, warn, evidence
+        self.agent = agent
+        self.limit = limit
+        self.warn = warn
+        self.evidence = evidence
         self.total_steps = agent.args.total_steps
 
     def check(self, metrics: Metrics, episodes: list[Episode]) -> None:
@@ -43,16 +48,16 @@ class Trends:
             self.check_endings(progress)
 
     def check_entropy(self, metrics: Metrics, progress: float) -> None:
-        std, entropy = metrics.get("charts/policy_std"), metrics.get("losses/entropy", 1.0)
+        std = metrics.get("charts/policy_std")
+        entropy = metrics.get("losses/entropy", 1.0)
         collapsed = 0 <= entropy < COLLAPSED_ENTROPY if std is None else std < COLLAPSED_STD
         self.evidence.collapsed_updates = self.evidence.collapsed_updates + 1 if collapsed else 0
         if self.evidence.collapsed_updates >= 2 and progress <= EARLY:
             level = f"{entropy:.2g}" if std is None else f"a std of {std:.2g}"
             fix = "raise --ent-coef" if std is None else "raise --init-log-std or --ent-coef"
             symptom = f"The policy's entropy has collapsed to {level} by step {self.agent.global_step:,}"
-            self.warn(
-                "entropy", f"{symptom}, so it no longer explores. If it is not done, lower --learning-rate or {fix}."
-            )
+            fix = f"If it is not done, lower --learning-rate or {fix}."
+            self.warn("entropy", f"{symptom}, so it no longer explores. {fix}")
 
     def check_kl(self, metrics: Metrics) -> None:
         if (kl := metrics.get("losses/approx_kl", 0.0)) > LARGEST_KL:
@@ -61,7 +66,8 @@ class Trends:
 
     def check_critic(self, metrics: Metrics, progress: float) -> None:
         """Two good updates in a row clear it: once a task is solved, its returns leave nothing to explain."""
-        evidence, explained = self.evidence, metrics.get("losses/explained_variance")
+        evidence = self.evidence
+        explained = metrics.get("losses/explained_variance")
         if explained is None:
             return
         evidence.critic_updates += 1
@@ -86,8 +92,11 @@ class Trends:
             self.warn("reward", f"{symptom}, so there is nothing to learn from. {fix}")
 
     def check_endings(self, progress: float) -> None:
-        longest, limit = self.agent.global_step // self.agent.args.num_envs, self.limit
-        if progress >= 1 or (longest > limit if limit else progress >= EARLY and longest > 1000):
+        longest = self.agent.global_step // self.agent.args.num_envs
+        limit = self.limit
+        is_long = progress >= EARLY and longest > 1000
+        is_overdue = longest > limit if limit else is_long
+        if progress >= 1 or is_overdue:
             symptom = f"No episode has ended in {longest:,} steps of each env, so there is no return to log"
             fix = "Give --max-episode-steps, or train for longer, or on fewer envs."
             self.warn("endings", f"{symptom}. The env may never end, or the run be too short. {fix}")

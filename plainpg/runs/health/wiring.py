@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from ...console import Warnings
 from ...errors import require
 from ...protocols import Agent, Batch
-from ..fitting import undisturbed
+from ..checkpoints.restoring import undisturbed
 
 TOLERANCE = 1e-3
 
@@ -18,7 +18,8 @@ TOLERANCE = 1e-3
 def holdings(x: object, name: str, depth: int = 2) -> Iterator[tuple[str, object]]:
     """An attribute, or what it holds if it is a list or a dict."""
     if depth and isinstance(x, list | tuple | dict):
-        for key, item in x.items() if isinstance(x, dict) else enumerate(x):
+        entries = x.items() if isinstance(x, dict) else enumerate(x)
+        for key, item in entries:
             yield from holdings(item, f"{name}[{key!r}]", depth - 1)
     else:
         yield name, x
@@ -46,7 +47,8 @@ def trainable(agent: Agent) -> dict[Tensor, str]:
 
 
 def parameters_of(optimisers: list[Optimizer]) -> set[Tensor]:
-    return {p for optimiser in optimisers for group in optimiser.param_groups for p in group["params"]}
+    groups = [group for optimiser in optimisers for group in optimiser.param_groups]
+    return {p for group in groups for p in group["params"]}
 
 
 class Weights:
@@ -66,7 +68,9 @@ class Weights:
         doubtful = {p: name for p, name in trainable(self.agent).items() if p not in self.trained}
         if not doubtful:
             return
-        stepped = {p for optimiser in optimisers for p, x in optimiser.state.items() if x and x.get("step", 1)}
+        stepped = set()
+        for optimiser in optimisers:
+            stepped |= {p for p, state in optimiser.state.items() if state and state.get("step", 1)}
         listed = parameters_of(self.agent.optimizers)
         unheld = set()
         unstepped = set()

@@ -26,7 +26,7 @@ from toy_envs import Count
 
 from benchmark.logs.find import find_runs
 from benchmark.report.groups import group_runs
-from plainpg.runs.identity import Identity
+from plainpg.runs.identity.record import Identity
 
 
 @pytest.mark.parametrize("alone", [False, True])

@@ -1,0 +1,1 @@
+"""Envs that step a whole batch at once: vector envs, EnvPool, robot simulators and PettingZoo."""

@@ -1,0 +1,1 @@
+"""What made a run, so that two methods are never pooled."""
