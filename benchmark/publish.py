@@ -13,10 +13,12 @@ from .logs.runs import TRAINING
 from .report import plots, stats
 from .report.groups import Group, group_runs
 from .report.tables import Row, as_markdown, with_radius
+from .results.classic import CLEANRL
 from .results.suite import SAME_BUDGET, UNTUNED
 
 ROOT = Path(__file__).parents[1]
 RESULTS = Path(__file__).with_name("results")
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), RESULTS / "README.md"]
 TABLE = re.compile(r"(<!-- results: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 SB3 = "SB3 PPO"
 ZOO = "Zoo PPO"
@@ -95,9 +97,23 @@ def chances(groups: list[Group]) -> str:
     return "".join(lines)
 
 
+def beside_cleanrl(groups: list[Group]) -> str:
+    rows = []
+    for env_id, published in CLEANRL.items():
+        row: Row = {"Env": env_id, "Steps": published.steps, "CleanRL's": published.train_return}
+        for title, is_classic in {"--classic": True, "Our defaults": False}.items():
+            found = [x for x in groups if x.env_id == env_id and bool(x.runs[0].preset) == is_classic]
+            returns = found[0].results("train_return") if found else np.empty(0)
+            row[title] = f"{summarise(returns)} ({len(returns)} seeds)" if found else "not run"
+        rows.append(row)
+    return as_markdown(rows)
+
+
 def table(name: str) -> str:
     if name == "time-to-return":
         return as_markdown(list(time_to_return_rows()))
+    if name == "beside-cleanrl":
+        return beside_cleanrl(read_suite("classic"))
     if name == "fair-chance":
         return chances(read_suite("suite")).splitlines(True)[-1].removeprefix("- ")
     if summary := {"side-by-side": side_by_side, "chances": chances}.get(name):
@@ -116,8 +132,9 @@ def with_tables(page: str) -> str:
 
 
 def main() -> None:
-    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        path.write_text(with_tables(page := path.read_text("utf-8")), "utf-8")
+    for path in PAGES:
+        page = path.read_text("utf-8")
+        path.write_text(with_tables(page), "utf-8")
         for name in re.findall(r"figures/([\w-]+)\.png\)", page):
             stem = ROOT / "docs/figures" / name
             is_timed = name == "beside-sb3"

@@ -86,6 +86,10 @@ class Agent(ppo.Agent):
         self.teacher_memories: dict = {}
 
     def new_step(self, obs: ppo.Rows, masks: ppo.Extra) -> ppo.Batch:
+        if self.args.actor_keys and isinstance(obs, list):  # `predict` needs only what the student sees
+            space = cast(spaces.Dict, self.observation_space)
+            unseen = {key: part.sample() for key, part in space.items() if key not in self.args.actor_keys}
+            obs = [unseen | one for one in obs]
         step = super().new_step(obs, masks)
         if self.args.actor_keys:
             parts = leaves(self.observation_space)

@@ -35,7 +35,7 @@ class WithState(BaseParallelWrapper):
 
     def __init__(self, game: ParallelEnv) -> None:
         super().__init__(game)
-        obs, _ = game.reset()
+        obs, _ = game.reset(seed=0)  # to see the state's size
         try:
             game.state()
             self.has_state = True

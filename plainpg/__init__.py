@@ -3,7 +3,7 @@
 from . import additions, envs
 from .errors import Stop, UserError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Stop", "UserError", "additions", "envs"]
 
 

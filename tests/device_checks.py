@@ -21,6 +21,8 @@ from helpers import actions_for, episodes, open_envs, read_json, settings, small
 from toy_envs import OBSERVATIONS, Cue, Torchy
 from toy_simulators import Isaac, ManiSkill, Mjlab, VecEnv
 
+from plainpg.runs.checkpoints import surroundings
+
 DEVICE, WANTED = sys.argv[1:]
 if SIMULATED := DEVICE == "gpu":
     from simulated_device import Mode, backend

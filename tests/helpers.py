@@ -1,3 +1,4 @@
+import copy
 import csv
 import importlib.util
 import json
@@ -83,7 +84,7 @@ def open_envs(script, agent, env_fn, cleanup):
     """The envs that `train` would give this agent, reset."""
     seed = agent.args.seed
     cleanup.enter_context(script.own_streams(seed, agent.device))
-    envs = cleanup.enter_context(closing(script.make_envs(env_fn, agent.args)))
+    envs = cleanup.enter_context(closing(script.make_envs(env_fn, copy.deepcopy(agent.args))))
     envs.reset([script.derive_seed(seed, f"env {i}") for i in range(envs.num_envs)])
     return envs
 

@@ -19,7 +19,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
-OPTIMISER, TWO_OPTIMISERS, CRITIC, EXTRA_LOSS, *PROGRAMS = blocks("modifying.md", "python")
+OPTIMISER, TWO_OPTIMISERS, CRITIC, EXTRA_LOSS, RESET, TASKS, *PROGRAMS = blocks("modifying.md", "python")
 
 
 def run_as_main(program, argv, monkeypatch):
@@ -47,6 +47,34 @@ def test_a_new_critic():
     mean = (agent.model.value(obs) + agent.twin(agent.model.features(obs))).item() / 2
     assert agent.value(obs[0].numpy()) == pytest.approx(mean * agent.model.return_normaliser.rms().item(), 1e-4)
     assert agent.twin[0].weight.grad.any()
+
+
+def test_resetting_a_network():
+    names, seen = {"__name__": "mine"}, {}
+    exec(RESET, names)
+
+    def look(agent, row):
+        names["reset_critic"](agent, row)
+        seen[agent.global_step // 4] = agent.model.critic[0].bias.any().item(), len(agent.optimizer.state)
+
+    options = settings(ppo_continuous, num_steps=2, total_timesteps=208, update_epochs=1, num_minibatches=1)
+    ppo_continuous.train(ppo_continuous.Args(**options), on_iteration=look)
+    assert [seen[update] for update in (49, 50, 51)] == [(True, 11), (False, 5), (True, 11)]
+
+
+def test_tasks_in_sequence():
+    exec(TASKS.replace("100_000", "2048, eval_episodes=1"), {})
+    light, heavy = (metrics(f"runs/{name}")[-1] for name in ("light", "heavy"))
+    assert light["eval/light/return"] == light["eval/return"] != light["eval/heavy/return"]
+    assert heavy["eval/heavy/return"] == heavy["eval/return"] != heavy["eval/light/return"]
+    assert weights("runs/light")["obs_normaliser.mean"] == weights("runs/heavy")["obs_normaliser.mean"]
+
+
+def test_the_readme_says_where_the_algorithm_ends():
+    lines = (ROOT / "ppo_discrete.py").read_text().splitlines()
+    said = re.findall(r"at line ([\d,]+)\b", (ROOT / "README.md").read_text())
+    following = [lines[int(number.replace(",", "")) + 2] for number in said]
+    assert following == ["# ---- Networks ----", "# ---- Logs and checkpoints ----"]
 
 
 def test_carrying_an_edit_to_a_newer_script():
@@ -142,7 +170,7 @@ def test_the_real_maniskill():
 
 
 def test_links_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+    for page in {*ROOT.glob("*.md"), *publish.PAGES}:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name} links to {path}"
@@ -153,7 +181,7 @@ def test_links_lead_somewhere():
 
 
 def test_the_pages_show_every_kept_run_and_no_row_mixes_versions_of_a_script():
-    pages = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    pages = "".join(path.read_text() for path in publish.PAGES)
     assert publish.with_tables(pages) == pages, "run python -m benchmark.publish"
     for path in (ROOT / "benchmark/results").glob("*.jsonl"):
         groups = publish.read_suite(path.stem)

@@ -11,8 +11,8 @@ import numpy as np
 
 from .runs import read_columns, read_lines
 
-# The return, the length and the seconds, which a Monitor rounds to six places, then any other columns.
-ROW = re.compile(r"[^,]+,\d+(\.0)?,(\d+(\.\d{1,6})?|[\d.]+e-\d+)(,|$)")
+# The return, the length and the seconds, which a Monitor rounds to six places.
+ROW = re.compile(r"[^,]+,\d+(\.0)?,(\d+(\.\d{1,6})?|[\d.]+e-\d+)$")
 
 
 class Monitor(NamedTuple):
@@ -24,10 +24,11 @@ class Monitor(NamedTuple):
 
 def refuse_overwritten(path: Path, lines: list[str]) -> None:
     """Envs that each open one file write over each other's lines. A kill can cut only the last."""
-    if lines[1:2] != ["r,l,t"]:
+    columns = "".join(lines[1:2])  # whose end may be overwritten too
+    if not columns.startswith("r,") or columns.startswith("r,l,t,"):  # other columns may hold any text
         return
     for number, line in enumerate(lines[2:-1], 3):
-        if line and (line.count(",") != 2 or not ROW.match(line)):
+        if line and not ROW.match(line):
             fix = "Give each env's Monitor a file of its own, as make_vec_env does, or move this one away."
             raise ValueError(f"{path}, line {number}, is torn: several envs have written over each other. {fix}")
 

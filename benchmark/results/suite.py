@@ -44,32 +44,43 @@ def program(side: str, script: str) -> tuple[str, list[str]]:
     return peers.__file__, [*flags, "--zoo=true"] if side == "zoo" else flags
 
 
-def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--env-ids", nargs="+", choices=LONG + CONTINUOUS + DISCRETE, help="default: all")
-    parser.add_argument("--sides", nargs="+", choices=SEEDS, default=list(SEEDS), help="default: all")
-    parser.add_argument("--out", type=Path, default=Path("sweeps/suite"), help="for the runs themselves")
-    parser.add_argument("--archive", type=Path, default=ARCHIVE)
+def make_parser(
+    description: str | None, env_ids: list[str], sides: list[str], archive: Path
+) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
+    parser.add_argument("--env-ids", nargs="+", choices=env_ids, default=env_ids, help="default: all")
+    parser.add_argument("--sides", nargs="+", choices=sides, default=sides, help="default: all")
+    parser.add_argument("--out", type=Path, default=Path("sweeps", archive.stem), help="for the runs themselves")
+    parser.add_argument("--archive", type=Path, default=archive)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies each budget, for a trial")
+    return parser
+
+
+def run_and_keep(command: list[str], seeds: list[int], flags: list[str], out: Path, archive: Path) -> int:
+    """One sweep, whose finished runs join the archive. Gives its exit status."""
+    if not seeds:
+        return 0
+    status = sweep.main([*command, "--out", str(out), "--seeds", *map(str, seeds), "--", *flags])
+    runs = [read_run(x.parent, [], CURVE_WINDOW) for x in sorted(out.glob("*/*/*/summary.json"))]
+    write_archive([run for run in runs if run and run.config["seed"] in seeds], archive, None)
+    return status
+
+
+def main(argv: list[str]) -> int:
+    parser = make_parser(__doc__, LONG + CONTINUOUS + DISCRETE, list(SEEDS), ARCHIVE)
     args, for_the_sweep = parser.parse_known_args(argv)  # such as --workers, --slurm or --dry-run
     done = {(x.name, x.config["env_id"], x.config["seed"]) for x in read_archive(args.archive, [])}
-    for side, script in itertools.product(args.sides, ENVS):
-        if script not in NAMES[side]:
+    for side, script, env_id in itertools.product(args.sides, ENVS, args.env_ids):
+        is_untuned = side == "zoo" and env_id in UNTUNED
+        if script not in NAMES[side] or env_id not in ENVS[script] or is_untuned:
             continue
         name = NAMES[side][script]
         path, flags = program(side, script)
-        for env_id in [x for x in ENVS[script] if x in (args.env_ids or [x])]:
-            seeds = [str(seed) for seed in SEEDS[side] if (name, env_id, seed) not in done]
-            if not seeds or (side == "zoo" and env_id in UNTUNED):
-                continue
-            out = args.out / f"{name} {env_id}"
-            steps = round(args.scale * budget(env_id))
-            command = ["--scripts", path, "--env-ids", env_id, "--out", str(out), "--seeds", *seeds, *for_the_sweep]
-            status = sweep.main([*command, "--", f"--total-timesteps={steps}", f"--exp-name={name}", *flags])
-            runs = [read_run(x.parent, [], CURVE_WINDOW) for x in sorted(out.glob("*/*/*/summary.json"))]
-            write_archive([run for run in runs if run and str(run.config["seed"]) in seeds], args.archive, None)
-            if status:
-                return status
+        flags += [f"--total-timesteps={round(args.scale * budget(env_id))}", f"--exp-name={name}"]
+        seeds = [seed for seed in SEEDS[side] if (name, env_id, seed) not in done]
+        command = ["--scripts", path, "--env-ids", env_id, *for_the_sweep]
+        if status := run_and_keep(command, seeds, flags, args.out / f"{name} {env_id}", args.archive):
+            return status
     return 0
 
 

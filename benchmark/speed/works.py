@@ -48,7 +48,7 @@ WORKS = {
     "wide-cheetah": Work("ppo_continuous", 40_960, PPO | ADAM | CHEETAH | batches(16, 128, 8, 10), ALL),
     "reinforce": Work("pg_reinforce", 40_960, {"env_id": "CartPole-v1"}, {"ours": {}}),
     "a2c-cartpole": Work("pg_a2c", 40_960, A2C | CARTPOLE | {"num_envs": 8, "num_steps": 5, "norm_adv": False}, PAIR),
-    "defaults": Work("ppo_continuous", 16_384, CHEETAH, PAIR),
+    "defaults": Work("ppo_continuous", 16_384, CHEETAH, PAIR | {"compiled": {"compile": True}}),
     "defaults-hopper": Work("ppo_continuous", 16_384, {"env_id": "Hopper-v5"}, PAIR),
     "ppo-pixels": Work("ppo_discrete", 4096, PPO | PIXELS | batches(8, 128, 4, 4), PAIR),
     "recurrent": Work("examples.ppo_recurrent", 8192, PPO | ADAM | LSTM | batches(8, 64, 4, 10), PAIR),

@@ -43,3 +43,11 @@ def test_the_last_chance_counts_only_envs_that_the_zoo_tuned_for_our_budget():
     everywhere, same_budget = publish.chances(ours + theirs).splitlines()
     assert "**0.56**" in everywhere and "on 2 envs" in everywhere  # one pair in nine is won on Hopper, all on Humanoid
     assert "**0.11**" in same_budget and "our budget, on 1 envs" in same_budget
+
+
+def test_cleanrls_figures_stand_beside_each_sides_training_return():
+    classic, ours = group("Hopper-v4", "a", [200, 300, 400]), group("Hopper-v4", "b", [600, 600, 600, 600])
+    classic.runs[0].config["preset"] = {"gamma": 0.99}
+    rows = publish.beside_cleanrl([ours, classic]).splitlines()
+    assert "| Hopper-v4 | 1,000,000 | 2,383 | 200 ± 248 (3 seeds) | 500 ± 0 (4 seeds) |" in rows
+    assert "| CartPole-v1 | 500,000 | 490 | not run | not run |" in rows

@@ -26,7 +26,7 @@ import ppo_discrete
 from benchmark.compare import read_runs
 from benchmark.logs.own import read_archive
 from benchmark.logs.runs import EVALUATION, TRAINING
-from benchmark.results import suite
+from benchmark.results import classic, suite
 from benchmark.sweep import command as sweep
 from benchmark.sweep import slurm
 
@@ -245,3 +245,11 @@ def test_on_windows_it_says_what_it_needs(monkeypatch, capsys):
     runpy.run_module("benchmark.sweep.jobs")  # it can be imported
     assert sweep.main(["--scripts", "ppo_discrete", "--env-ids", "CartPole-v1", "--out", "out"]) == 2
     assert "Linux or macOS" in capsys.readouterr().err and not Path("out").exists()
+
+
+def test_cleanrls_table_keeps_both_sides_and_does_not_repeat_them(monkeypatch):
+    monkeypatch.setattr(classic, "SEEDS", [1])
+    argv = ["--archive", "kept.jsonl", "--scale", "0.005", "--env-ids", "CartPole-v1"]
+    assert classic.main([*argv, "--out", "first"]) == classic.main([*argv, "--out", "second"]) == 0
+    assert [run.config["num_envs"] for run in read_archive(Path("kept.jsonl"), [])] == [4, 16]
+    assert not Path("second").exists()

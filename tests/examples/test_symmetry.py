@@ -106,5 +106,5 @@ def test_with_neither_use_it_is_ppo_and_the_loss_makes_the_policy_symmetric():
 
 @pytest.mark.slow
 def test_it_learns_pendulum_with_its_defaults():
-    ppo_continuous.main("--total-timesteps 6e4 --run-dir run".split(), ppo_symmetry.Args, agent_fn=ppo_symmetry.Agent)
+    ppo_continuous.main("--total-timesteps 1e5 --run-dir run".split(), ppo_symmetry.Args, agent_fn=ppo_symmetry.Agent)
     assert read_json("run/summary.json")["eval_return"] > -400

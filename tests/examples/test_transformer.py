@@ -50,4 +50,4 @@ def test_it_remembers_a_cue(actions):
 @pytest.mark.parametrize("name", ["depth", "width", "window"])
 def test_a_size_that_no_machine_could_build_is_refused_at_once(name):
     with pytest.raises(ValueError, match=f"--{name}"):
-        ppo_transformer.Args(**{name: 100_000_000})
+        example.Args(**{name: 100_000_000})

@@ -146,7 +146,7 @@ def test_a_copy_in_an_empty_folder_solves_cartpole_and_logs_to_wandb():
     shutil.copy(ppo_discrete.__file__, "mine.py")
     argv = "--env-id CartPole-v1 --cuda --total-timesteps 3e4 --track --env-kwargs {} --run-dir run".split()
     python("-c", NO_PACKAGE, "mine.py", *argv)
-    assert not Path("run/source").exists() and read_json("run/summary.json")["eval_return"] > 475
+    assert Path("run/source/mine.py").exists() and read_json("run/summary.json")["eval_return"] > 475
     history = wandb_records(next(Path("wandb").glob("offline-run-*")))["history"]
     assert [record["item"]["charts/SPS"] for record in history] == [row["charts/SPS"] for row in metrics()]
 
@@ -281,7 +281,8 @@ def test_what_it_would_get_wrong_is_refused_before_training(script, lone):
 
 
 def interrupt(agent, row):
-    raise KeyboardInterrupt
+    if agent.global_step > 64:
+        raise KeyboardInterrupt
 
 
 def test_a_run_is_not_resumed_or_opened_by_an_edit_of_its_script_that_kept_the_name(script, lone):
@@ -291,10 +292,10 @@ def test_a_run_is_not_resumed_or_opened_by_an_edit_of_its_script_that_kept_the_n
         patch.setitem(sys.modules, script.__name__, script)  # it is put back
         mine = import_copy(script.__name__, edited(script, '"tanh": nn.Tanh', '"tanh": nn.Softsign'))
     with pytest.raises(KeyboardInterrupt):
-        mine.train(mine.Args(**settings(script)), on_iteration=interrupt)
+        mine.train(mine.Args(**settings(script, checkpoint_every=1, learning_rate=0.1)), on_iteration=interrupt)
     for other in (script, lone):
         for open_it in (partial(other.load, "run"), partial(other.train, other.Args(resume="run"))):
-            with pytest.raises(other.UserError, match="Another script"):
+            with pytest.raises(other.UserError, match="weights do not (fit|compute)"):
                 open_it()
     assert mine.train(mine.Args(resume="run")).global_step >= 128
 

@@ -62,7 +62,8 @@ class Native:
 
     def holders(self, name: str) -> list[object]:
         """Those of the env's layers that have an attribute, outermost first."""
-        return [x for x in layers(self.env) if isinstance(x, VectorEnv) and hasattr(x, name)]
+        vector_layers = [x for x in layers(self.env) if isinstance(x, VectorEnv)]
+        return [x for x in (*vector_layers, self.inner) if hasattr(x, name)]
 
     def holder(self, name: str) -> object:
         require(self.holders(name), f"{type(self.inner).__name__} has no attribute `{name}`.")

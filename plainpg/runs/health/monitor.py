@@ -12,7 +12,7 @@ from ...errors import RewardNotFinite, UserError, require
 from ...protocols import Agent, Batch, Episode, Metrics, Run
 from ..display import declared_limit
 from ..stages import Extra
-from .losses import check_loss
+from .broadcasts import Broadcasts
 from .saturation import Saturation
 from .trends import Evidence, Trends
 from .wiring import Weights, check_policies
@@ -40,8 +40,14 @@ class Health(Extra):
         self.trends = Trends(run.agent, declared_limit(run.agent), warn, evidence)
         self.info_keys = run.agent.args.log_info  # until an episode has ended
         cleanup.push(self.look_for_nan)
+        self.first_update = cleanup.enter_context(ExitStack())
+
+    def start(self) -> None:
+        if self.agent.global_step == 0 and not self.agent.args.compile:  # which would trace the check as well
+            self.first_update.enter_context(Broadcasts(self.warn))
 
     def record(self, metrics: Metrics, episodes: list[Episode]) -> bool:
+        self.first_update.close()
         steps = self.agent.latest
         if steps is not None and "losses/grad_norm" in metrics:
             self.check_update(steps, metrics)
@@ -65,8 +71,6 @@ class Health(Extra):
             self.weights.check(self.warn)
         if self.is_due("policies", STEPS_BETWEEN_POLICIES):
             check_policies(agent, steps, self.warn)
-        if self.updates == 1:
-            check_loss(agent, steps, self.warn)
         self.saturation.check(steps, metrics)
 
     def is_due(self, check: str, steps_between: int) -> bool:

@@ -30,7 +30,7 @@ def test_the_run_directory_and_tensorboard(script):
     script.train(small(script, total_timesteps=640, log_every=200, eval_every=400, max_episode_steps=16))
     config, summary, rows = read_json("run/config.json"), read_json("run/summary.json"), metrics()
     source = Path(script.__file__).read_bytes()
-    assert {f.name for f in fields(script.Args)} < config.keys() and config["format_version"] == 4
+    assert {f.name for f in fields(script.Args)} < config.keys() and config["format_version"] == script.FORMAT_VERSION
     assert config["script_hash"] == hashlib.sha256(source).hexdigest() and "torch" in config["versions"]
     assert Path("run/source", config["script"]).read_bytes() == source
 

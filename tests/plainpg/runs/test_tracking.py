@@ -60,7 +60,8 @@ def test_sigterm_marks_a_preemption_and_wandbs_own_variables():
 
 
 @pytest.mark.slow
-def test_wandb_gets_the_whole_run(script):
+def test_wandb_gets_the_whole_run(script, monkeypatch):
+    monkeypatch.setenv("WANDB_SAVE_CODE", "true")
     python("-m", script.__name__, *flags(script, track=True, capture_video=True, log_every=1, max_episode_steps=10))
     (folder,) = Path("wandb").glob("offline-run-*")
     records = wandb_records(folder)
@@ -94,6 +95,7 @@ def test_wandb_groups_seeds_and_resumes_the_same_run():
 
 
 def test_a_failure_to_take_the_code_does_not_stop_the_run(script, monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_SAVE_CODE", "true")
     run = Mock(id="a", project="b", entity=None, group="c", **{"log_code.side_effect": OSError("no room")})
     monkeypatch.setitem(sys.modules, "wandb", Mock(run=None, **{"init.return_value": run}))
     script.main(flags(script, track=True))
@@ -107,8 +109,7 @@ def wandb(monkeypatch):
     return module
 
 
-def test_code_stays_here_if_wandb_is_told_so(script, wandb, monkeypatch):
-    monkeypatch.setenv("WANDB_DISABLE_CODE", "true")
+def test_code_stays_here_unless_wandb_is_told_to_take_it(script, wandb):
     script.main(flags(script, track=True))
     assert wandb.init.return_value.log.called and not wandb.init.return_value.log_code.called
 
