@@ -104,7 +104,7 @@ def beside_cleanrl(groups: list[Group]) -> str:
         for title, is_classic in {"--classic": True, "Our defaults": False}.items():
             found = [x for x in groups if x.env_id == env_id and bool(x.runs[0].preset) == is_classic]
             returns = found[0].results("train_return") if found else np.empty(0)
-            row[title] = f"{summarise(returns)} ({len(returns)} seeds)" if found else "not run"
+            row[title] = f"{summarise(returns)} (n = {len(returns)})" if found else "not run"
         rows.append(row)
     return as_markdown(rows)
 

@@ -1,6 +1,7 @@
 """Finds the user's own source files, without running any."""
 
 import ast
+import os
 import re
 import site
 import sysconfig
@@ -49,6 +50,15 @@ def imported_names(source: bytes, package: str) -> list[str]:
     return names
 
 
+def find_module(stem: str, folders: Sequence[Path]) -> tuple[str, Path]:
+    """Its path within the first folder that has it, or "", and its whole path."""
+    for folder in folders:
+        for relative in (f"{stem}/__init__.py", f"{stem}.py"):
+            if os.path.isfile(f"{folder}/{relative}"):  # most are not, and a Path takes longer to make
+                return relative, folder / relative
+    return "", Path()
+
+
 def local_sources(files: dict[str, Path], names: Iterable[str], folders: Sequence[Path]) -> dict[str, bytes]:
     """Those files, the local modules of those names, and all that they import from the folders, by relative path."""
     sources = {name: file.read_bytes() for name, file in files.items()}
@@ -61,8 +71,7 @@ def local_sources(files: dict[str, Path], names: Iterable[str], folders: Sequenc
             if stem in tried:
                 continue
             tried.add(stem)
-            found = [(x, folder / x) for folder in folders for x in (f"{stem}/__init__.py", f"{stem}.py")]
-            relative, file = next(((x, file) for x, file in found if file.is_file()), ("", Path()))
+            relative, file = find_module(stem, folders)
             if relative and file.resolve() not in seen and is_local(file) and parts[0] != "plainpg":
                 seen.add(file.resolve())
                 sources[relative] = file.read_bytes()

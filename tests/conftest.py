@@ -1,5 +1,6 @@
 import importlib
 import os
+import runpy
 import signal
 
 import pytest
@@ -11,6 +12,7 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SIL
 os.environ.update({f"WANDB_X_DISABLE_{what}": "true" for what in ("META", "STATS", "MACHINE_INFO")})
 os.environ.update(SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy", PYTHONPATH=f"{ROOT}{os.pathsep}{ROOT / 'tests'}")
 os.environ.pop("DISPLAY", None)
+runpy.run_path(ROOT / "tests/sitecustomize.py")  # this process began without it
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
 

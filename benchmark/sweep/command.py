@@ -11,6 +11,8 @@ import shlex
 import shutil
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -126,6 +128,19 @@ def run(jobs: list[Job], args: argparse.Namespace, signals: list[int]) -> None:
     run_on_slurm(jobs, {name: value for name, value in parameters.items() if value is not None}, signals)
 
 
+@contextmanager
+def noting(signals: list[int], hangup: bool) -> Iterator[None]:
+    """Within this, a signal to stop is only added to the list."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hangup and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # unless under nohup
+        numbers.append(signal.SIGHUP)
+    with ExitStack() as cleanup:
+        for number in numbers:
+            before = signal.signal(number, lambda number, frame: signals.append(number))
+            cleanup.callback(signal.signal, number, before)
+        yield
+
+
 def main(argv: list[str]) -> int:
     split = argv.index("--") if "--" in argv else len(argv)
     args = make_parser().parse_args(argv[:split])
@@ -139,12 +154,9 @@ def main(argv: list[str]) -> int:
         if args.dry_run:
             print(*(shlex.join(job.command(job.script)) for job in todo), sep="\n")
             return 0
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda number, frame: signals.append(number))
-        if not args.slurm and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # unless under nohup
-            signal.signal(signal.SIGHUP, lambda number, frame: signals.append(number))
         if todo:
-            run(todo, args, signals)
+            with noting(signals, hangup=not args.slurm):
+                run(todo, args, signals)
     except (ValueError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -49,5 +49,5 @@ def test_cleanrls_figures_stand_beside_each_sides_training_return():
     classic, ours = group("Hopper-v4", "a", [200, 300, 400]), group("Hopper-v4", "b", [600, 600, 600, 600])
     classic.runs[0].config["preset"] = {"gamma": 0.99}
     rows = publish.beside_cleanrl([ours, classic]).splitlines()
-    assert "| Hopper-v4 | 1,000,000 | 2,383 | 200 ± 248 (3 seeds) | 500 ± 0 (4 seeds) |" in rows
+    assert "| Hopper-v4 | 1,000,000 | 2,383 | 200 ± 248 (n = 3) | 500 ± 0 (n = 4) |" in rows
     assert "| CartPole-v1 | 500,000 | 490 | not run | not run |" in rows

@@ -116,7 +116,7 @@ def test_bad_input_is_refused(stub, capsys, monkeypatch, argv, message):
 
 @pytest.mark.slow
 def test_ctrl_c_leaves_checkpoints_and_no_orphans_and_the_sweep_then_resumes():
-    flags = shlex.split("--total-timesteps 16384 --num-steps 64 --update-epochs 1 --log-every 1 --eval-episodes 1")
+    flags = shlex.split("--total-timesteps 4096 --num-steps 64 --update-epochs 1 --log-every 1 --eval-episodes 1")
     command = shlex.split("-m benchmark.sweep --scripts ppo_discrete --env-ids CartPole-v1 --seeds 1 2 --workers 2")
     command += ["--out", "out", "--", *flags]
     process = subprocess.Popen([sys.executable, *command], start_new_session=True)
@@ -124,7 +124,7 @@ def test_ctrl_c_leaves_checkpoints_and_no_orphans_and_the_sweep_then_resumes():
     os.killpg(process.pid, signal.SIGINT)
     assert process.wait(120) == 130
     assert subprocess.run(["pgrep", "-s", str(process.pid)], capture_output=True).stdout == b""
-    assert any(0 < checkpoint(path.parent)["global_step"] < 16384 for path in Path().glob("out/*/*/*/checkpoint.pt"))
+    assert any(0 < checkpoint(path.parent)["global_step"] < 4096 for path in Path().glob("out/*/*/*/checkpoint.pt"))
 
     assert "2 of 2 runs finished" in python(*command).stdout
     assert any("Resuming" in path.read_text() for path in Path().glob("out/*/*/*.log"))

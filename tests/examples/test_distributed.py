@@ -25,8 +25,11 @@ def torchrun(program, *argv, check=True):
 LEARN = """
 from gymnasium.spaces import Box
 
-def learn(kind, rows, optimizer="adam"):
-    options = {"optimizer": optimizer}
+compile = torch.compile
+torch.compile = lambda x, options=None, **rest: compile(x, backend="aot_eager", **rest)  # it writes no C++
+
+def learn(kind, rows, optimizer="adam", compile=False):
+    options = {"optimizer": optimizer, "compile": compile}
     options |= {"num_minibatches": 1, "update_epochs": 8, "learning_rate": 0.01, "target_kl": 0.02}
     agent, metrics = kind(Box(-9, 9, (3,)), Box(-1, 1, (2,)), ppo.Args(**options)), []
     draw = torch.Generator().manual_seed(0)
@@ -43,18 +46,22 @@ def learn(kind, rows, optimizer="adam"):
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 own = slice(2 * rank, 2 * rank + 2)
-torch.save([learn(d.Agent, own), learn(ppo.Agent, slice(4)), learn(d.Agent, own, "soap")], f"{rank}.pt")
+learnt = [learn(d.Agent, own), learn(ppo.Agent, slice(4)), learn(d.Agent, own, "soap")]
+learnt.append(learn(d.Agent, own, compile=True))
+assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+torch.save(learnt, f"{rank}.pt")
 dist.destroy_process_group()
 """
 
 
 def test_two_ranks_make_the_update_that_one_makes_from_their_joined_data():
     torchrun(LEARN)
-    (first, epochs), (joined, joined_epochs), first_soap = torch.load("0.pt")
-    (second, _), _, second_soap = torch.load("1.pt")
+    (first, epochs), (joined, joined_epochs), first_soap, (compiled, _) = torch.load("0.pt")
+    (second, _), _, second_soap, _ = torch.load("1.pt")
     torch.testing.assert_close(first_soap, second_soap, atol=0, rtol=0)
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     torch.testing.assert_close(first, joined, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(compiled, joined, atol=1e-4, rtol=1e-4)
     assert epochs == joined_epochs and min(epochs) < 8
 
 

@@ -281,7 +281,7 @@ def test_what_it_would_get_wrong_is_refused_before_training(script, lone):
 
 
 def interrupt(agent, row):
-    if agent.global_step > 64:
+    if agent.global_step > 200:
         raise KeyboardInterrupt
 
 
@@ -292,7 +292,10 @@ def test_a_run_is_not_resumed_or_opened_by_an_edit_of_its_script_that_kept_the_n
         patch.setitem(sys.modules, script.__name__, script)  # it is put back
         mine = import_copy(script.__name__, edited(script, '"tanh": nn.Tanh', '"tanh": nn.Softsign'))
     with pytest.raises(KeyboardInterrupt):
-        mine.train(mine.Args(**settings(script, checkpoint_every=1, learning_rate=0.1)), on_iteration=interrupt)
+        mine.train(
+            mine.Args(**settings(script, checkpoint_every=1, learning_rate=0.1, total_timesteps=400)),
+            on_iteration=interrupt,
+        )
     for other in (script, lone):
         for open_it in (partial(other.load, "run"), partial(other.train, other.Args(resume="run"))):
             with pytest.raises(other.UserError, match="weights do not (fit|compute)"):
@@ -303,7 +306,7 @@ def test_a_run_is_not_resumed_or_opened_by_an_edit_of_its_script_that_kept_the_n
 def test_it_extends_no_run_and_resumes_none_that_had_the_package_or_into_another_folder(script, lone):
     lone.train(lone.Args(**settings(script)))
     with pytest.raises(KeyboardInterrupt):
-        script.train(small(script, run_dir="theirs"), on_iteration=interrupt)
+        script.train(small(script, run_dir="theirs", total_timesteps=400), on_iteration=interrupt)
     before = snapshot(".")
     cases = {"run --total-timesteps 256": "Extending", "theirs": "had the package", "run --run-dir b": "--run-dir"}
     for argv, message in cases.items():

@@ -199,4 +199,4 @@ def definitions_in(source: bytes) -> list[str]:
 
 def is_elsewhere(file: str, script: ModuleType) -> bool:
     """A user's wrapper may have taken the name of what it wraps."""
-    return is_local(Path(file)) and not Path(file).samefile(str(script.__file__))
+    return file != script.__file__ and is_local(Path(file)) and not Path(file).samefile(str(script.__file__))

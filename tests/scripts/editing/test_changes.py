@@ -256,9 +256,9 @@ class Scheduled(ppo_continuous.Agent):
         return row
 
 
-@pytest.mark.parametrize("name", ["soap", "soap-alone", "soap-scheduled"])
-def test_a_soap_run_of_0_2_0_acts_as_it_did_and_resumes_as_its_own_script_resumed_it(name):
-    shutil.copytree(ROOT / "tests/fixtures/format-4" / name, "run")
+@pytest.mark.parametrize("name", ["4/soap", "4/soap-alone", "4/soap-scheduled", "5/soap", "5/soap-alone"])
+def test_a_kept_soap_run_acts_as_it_did_and_resumes_as_its_own_script_resumed_it(name):
+    shutil.copytree(ROOT / f"tests/fixtures/format-{name}", "run")
     functions = {"agent_fn": Scheduled} if "scheduled" in name else {}
     expected, agent = read_json("run/expected.json"), ppo_continuous.load("run", **functions)
     assert agent.value(expected["obs"]) == approx(expected["value"], rel=1e-4)
