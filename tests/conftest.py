@@ -33,3 +33,10 @@ bootstrapping = scripts_fixture(["pg_a2c", "ppo_discrete", "ppo_continuous"])
 ppo = scripts_fixture(["ppo_discrete", "ppo_continuous"])
 discrete = scripts_fixture(["pg_reinforce", "pg_a2c", "ppo_discrete"])
 continuous = scripts_fixture(["pg_reinforce", "pg_a2c", "ppo_continuous"])
+
+
+def pytest_itemcollected(item):
+    """Beyond the maths, the scripts share their text, so `make check` tries one of them."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    if params.get("script", "ppo_discrete") != "ppo_discrete" and "maths" not in item.path.parts:
+        item.add_marker(pytest.mark.slow)

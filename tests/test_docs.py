@@ -62,6 +62,7 @@ def test_resetting_a_network():
     assert [seen[update] for update in (49, 50, 51)] == [(True, 11), (False, 5), (True, 11)]
 
 
+@pytest.mark.slow
 def test_tasks_in_sequence():
     exec(TASKS.replace("100_000", "2048, eval_episodes=1"), {})
     light, heavy = (metrics(f"runs/{name}")[-1] for name in ("light", "heavy"))

@@ -345,6 +345,7 @@ def test_compare_replaces_and_removes_only_what_it_wrote_and_nobody_has_changed(
     assert compare.main(["runs", "--out", "out"]) == 2 and Path("out/results.tex").read_text() == "tidied for the paper"
 
 
+@pytest.mark.slow
 def test_an_archive_takes_no_secret_and_replaces_no_other_file():
     log = write_run(1, env_kwargs={"auth": {"api_token": "hunter2"}}) / "metrics.jsonl"
     before = log.read_bytes()
@@ -380,6 +381,7 @@ def test_a_new_label_keeps_its_place():
     assert [row["label"] for row in table("results", "--label", "ppo gamma=0.1", "zebra")] == ["zebra", "ppo gamma=0.2"]
 
 
+@pytest.mark.slow
 def test_two_meanings_of_one_named_env_are_two_settings():
     for g in (15, 30):
         path = write_run(1, eval_envs={"heavy": {"g": g}})
@@ -390,6 +392,7 @@ def test_two_meanings_of_one_named_env_are_two_settings():
     ]
 
 
+@pytest.mark.slow
 def test_a_damaged_list_of_what_was_written_is_named(capsys):
     write_run(1), table()
     Path("out/.compare.json").write_text("")

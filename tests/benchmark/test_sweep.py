@@ -228,6 +228,7 @@ def test_a_secret_does_not_become_the_name_of_a_folder(stub, capsys):
     assert "hunter2" not in "".join(capsys.readouterr()) and not Path("out put").exists()
 
 
+@pytest.mark.slow
 def test_each_seed_starts_from_its_own_parent():
     for seed in (1, 2):
         ppo_discrete.main(flags(ppo_discrete, seed=seed, run_dir=f"parents/{seed}"))
@@ -247,6 +248,7 @@ def test_on_windows_it_says_what_it_needs(monkeypatch, capsys):
     assert "Linux or macOS" in capsys.readouterr().err and not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_cleanrls_table_keeps_both_sides_and_does_not_repeat_them(monkeypatch):
     monkeypatch.setattr(classic, "SEEDS", [1])
     argv = ["--archive", "kept.jsonl", "--scale", "0.005", "--env-ids", "CartPole-v1"]

@@ -50,6 +50,7 @@ def test_both_are_finite_at_the_bounds():
 
 
 @pytest.mark.parametrize("kind", ["tanh", "beta"])
+@pytest.mark.slow
 def test_it_learns_an_answer_at_a_bound_and_one_inside(kind):
     env_fn = partial(Cue, Discrete(2), [0, 1], Box(2, 6, (1,)), [6, 3])
     options = {"total_timesteps": 6400, "num_envs": 16, "num_steps": 8, "learning_rate": 0.01, "eval_episodes": 20}

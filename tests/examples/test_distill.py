@@ -87,6 +87,7 @@ def test_a_student_with_actor_keys_sees_no_other_part_and_is_exported_without_th
     ].item() == pytest.approx(action)
 
 
+@pytest.mark.slow
 def test_a_teacher_with_a_memory_resumes_exactly_and_a_saved_student_needs_none():
     train(ppo_recurrent, run_dir="teacher", learning_rate=0.05, env_id="Pendulum-v1", max_episode_steps=40)
     options = {"teacher": "teacher", "env_id": "Pendulum-v1", "max_episode_steps": 40, "memory_size": 4}

@@ -88,6 +88,7 @@ def test_examples_import_only_what_is_public_of_the_package():
 
 
 @pytest.mark.parametrize("example", [*EXAMPLES, mappo])
+@pytest.mark.slow
 def test_the_seeds_of_an_example_are_one_setting(example):
     for seed in (1, 2):
         train(example, seed=seed, run_dir=f"runs/{seed}")

@@ -65,6 +65,7 @@ def test_every_part_is_learnt_and_exported():
 
 @pytest.mark.parametrize("example", [ppo_mixed_actions, ppo_recurrent])
 @pytest.mark.parametrize("kind", ["async", "vector"])
+@pytest.mark.slow
 def test_workers_and_vector_envs_get_actions_in_their_space(example, kind):
     env_fn = partial(gym.vector.SyncVectorEnv, [Drive] * 2) if kind == "vector" else Drive
     assert SPACE.contains(train(example, env_fn, async_envs=kind == "async").predict([1]))

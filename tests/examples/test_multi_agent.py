@@ -48,6 +48,7 @@ def test_a_plain_script_points_here():
         ppo_discrete.train(small(ppo_discrete), Game)
 
 
+@pytest.mark.slow
 def test_simple_spread_trains_resumes_and_is_filmed(capsys):
     pytest.importorskip("mpe2")
     train(ppo_multi_agent, env_id="mpe2.simple_spread_v4", num_envs=3, capture_video=True)

@@ -38,6 +38,7 @@ def test_in_the_policy_phase_the_critic_does_not_reach_the_shared_layers():
     assert agent.model.trunk[0].weight.grad is None and agent.model.critic[0].weight.grad.any()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_holds_the_buffer_and_a_phase_empties_it():
     options = {"phase_updates": 3, "total_timesteps": 224, "log_every": 1, "env_id": "Taxi-v4", "max_episode_steps": 9}
     with pytest.raises(SystemExit):

@@ -15,6 +15,7 @@ from examples import ppo_recurrent
 
 
 @pytest.mark.parametrize("actions", [Discrete(3, start=-1), Box(-1, 1, (1,))])
+@pytest.mark.slow
 def test_the_recurrent_agent_remembers_a_cue(actions):
     args = ppo_recurrent.Args(total_timesteps=15_000, eval_episodes=20, run_dir="run")
     agent = ppo_recurrent.ppo.train(args, partial(Recall, actions), agent_fn=ppo_recurrent.Agent)

@@ -51,6 +51,7 @@ def test_a_subclass_gets_it(either):
     assert (found[0].gamma, found[0].bonus, Mine(classic=True).gamma, Mine().gamma) == (0.99, 2, 0.99, 0.5)
 
 
+@pytest.mark.slow
 def test_the_config_holds_the_real_values_and_a_resume_keeps_them(ppo):
     ppo.main([*flags(ppo, run_dir="unbroken"), "--classic"])
     with pytest.raises(SystemExit):

@@ -87,6 +87,7 @@ def with_an_encoder(script):
     return model_fn
 
 
+@pytest.mark.slow
 def test_a_frozen_encoder_is_left_in_eval_mode_and_does_not_drift(script):
     agent = script.train(small(script, eval_every=1), model_fn=with_an_encoder(script))
     norm = agent.model.trunk[0]
@@ -107,6 +108,7 @@ def test_predict_is_repeatable_and_moves_nothing_with_dropout_and_batch_statisti
     torch.testing.assert_close(agent.model.state_dict(), before, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_evaluate_refuses_an_env_with_other_action_bounds():
     agent = ppo_continuous.train(
         small(ppo_continuous), lambda: gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), -1, 1)

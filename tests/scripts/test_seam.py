@@ -31,6 +31,7 @@ def test_a_script_calls_nothing_but_the_frozen_names(script):
 
 
 @pytest.mark.parametrize("changes", [{}, {"async_envs": True, "num_workers": 1}])
+@pytest.mark.slow
 def test_the_script_of_0_2_0_trains_resumes_and_evaluates(frozen, changes):
     frozen.train(frozen.Args(**settings(ppo_continuous, run_dir="unbroken", **changes)))
     with pytest.raises(SystemExit):

@@ -26,6 +26,7 @@ from benchmark.logs.find import find_runs
 from benchmark.report.groups import group_runs
 
 
+@pytest.mark.slow
 def test_evaluation_and_async_envs_leave_training_as_it_was(script):
     for name, changes in {"a": {"eval_episodes": 0}, "b": {"eval_every": 1}, "c": {"async_envs": True}}.items():
         script.train(small(script, run_dir=name, num_envs=4, num_workers=3, **changes))
@@ -58,6 +59,7 @@ def test_evaluation_leaves_batch_statistics_alone(script):
 
 
 @pytest.mark.parametrize("async_envs", [False, True])
+@pytest.mark.slow
 def test_no_two_envs_share_a_stream(script, async_envs):
     class Global(Count):
         def observe(self):

@@ -75,6 +75,7 @@ def draw_stack(seed):
 
 
 @pytest.mark.parametrize("way", ["alone", "package", *(mode.value for mode in AutoresetMode)])
+@pytest.mark.slow
 def test_scores_are_plain_sums(script, way):
     either = without_package(script) if way == "alone" else script
     for seed in range(12):
@@ -202,6 +203,7 @@ def resume(script, env_fn, name, at, on_iteration=lambda *_: None, **changes):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_a_resumed_env_goes_on_as_an_unbroken_one(script, seed):
     rng = random.Random(seed)
     habits = [HABITS[seed]] if seed < len(HABITS) else rng.sample(HABITS, 3)

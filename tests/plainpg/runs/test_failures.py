@@ -123,6 +123,7 @@ def settings_under(folder):
     return sorted(len(group.runs) for group in group_runs(find_runs([Path(folder)], []), []))
 
 
+@pytest.mark.slow
 def test_values_that_were_taken_for_secrets_still_tell_settings_apart(script, client):
     for seed, token in enumerate("XXO"):
         script.train(

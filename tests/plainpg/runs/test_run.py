@@ -191,6 +191,7 @@ def test_a_log_whose_columns_were_reordered_is_refused_and_kept(script):
     assert snapshot("run") == before
 
 
+@pytest.mark.slow
 def test_a_flag_that_is_typed_as_its_default_is_honoured_on_resume(script):
     stopped(script, async_envs=True, cuda=True)
     assert read_json("run/config.json")["device"] == ("cuda" if torch.cuda.is_available() else "cpu")

@@ -269,6 +269,7 @@ def test_a_kept_soap_run_acts_as_it_did_and_resumes_as_its_own_script_resumed_it
     assert ppo_continuous.load("run", **functions).global_step == 160
 
 
+@pytest.mark.slow
 def test_the_defaults_learn_the_weights_that_0_2_0_did():
     frozen = import_copy("frozen", (ROOT / "tests/fixtures/script-0.2.0/ppo_continuous.txt").read_text())
     options = {"env_id": "Pendulum-v1", "total_timesteps": 6144, "gamma": 0.994, "eval_episodes": 0}

@@ -105,6 +105,7 @@ def test_an_entry_that_never_has_a_gradient_does_not_move():
     assert torch.equal(table.weight != start, kept)
 
 
+@pytest.mark.slow
 def test_a_cnns_long_side_is_left_unrotated_and_it_resumes_exactly():
     env_fn = partial(Cue, *OBSERVATIONS["pixels"], actions_for(ppo), [0, 1])
     agent = ppo.train(small(ppo, run_dir="unbroken"), env_fn)
@@ -149,6 +150,7 @@ def test_one_rare_reward_is_enough_for_every_epoch():
     assert epochs == [1, 1, 10]
 
 
+@pytest.mark.slow
 def test_the_example_gives_it_to_discrete_actions():
     args = ppo_soap.Args(env_id="CartPole-v1", total_timesteps=20_000, run_dir="run")
     assert isinstance(ppo_soap.ppo.train(args, agent_fn=ppo_soap.Agent).optimizer, ppo.Soap)

@@ -57,6 +57,7 @@ def test_discrete_actions_keep_their_offset(discrete):
         (Box(0, 10, (1,), np.int64), [5]),
     ],
 )
+@pytest.mark.slow
 def test_box_actions_are_valid_and_centred(continuous, space, centre):
     actions = learn(continuous, Discrete(2), [0, 1], space, [0, 0], steps=32, rate=0, init_log_std=1)
     assert actions[0] == approx(np.array(centre), abs=0.1)
@@ -88,6 +89,7 @@ def test_multi_actions_go_to_ppo_discrete(script, space, answers):
 
 
 @pytest.mark.parametrize("async_envs", [False, True])
+@pytest.mark.slow
 def test_no_masked_action_is_taken(async_envs):
     class Strict(gym.Wrapper):
         def step(self, action):
@@ -152,6 +154,7 @@ def test_masks_of_unequal_length_are_named():
         agent.act([0, 1], [[1, 1], [1, 1, 1]])
 
 
+@pytest.mark.slow
 def test_an_agent_that_learnt_with_masks_does_not_predict_without_one(discrete):
     discrete.train(small(discrete, env_id="Taxi-v4", max_episode_steps=9))
     agent = discrete.load("run")
@@ -175,6 +178,7 @@ class Tempting(Count):
         return obs, 1.0 + 4 * action, *ends, self.info
 
 
+@pytest.mark.slow
 def test_a_mask_is_used_unless_it_is_turned_off(discrete):
     discrete.train(small(discrete), Tempting)
     discrete.train(small(discrete, init_from="run", run_dir="then"), Tempting)
@@ -184,6 +188,7 @@ def test_a_mask_is_used_unless_it_is_turned_off(discrete):
 
 @pytest.mark.parametrize("vector", [False, True])
 @pytest.mark.parametrize("mask", [(0, -np.inf), (1, -1)])
+@pytest.mark.slow
 def test_a_mask_of_other_numbers_is_refused(discrete, mask, vector):
     one = partial(Tempting, mask)
     with pytest.raises(ValueError, match="booleans, or 0 and 1"):

@@ -78,6 +78,7 @@ def test_atari_vector_env(mode):
     assert all(total % 50 == 0 for _, total, _ in episodes()) and max(episodes())[1] >= 50  # not clipped to 1
 
 
+@pytest.mark.slow
 def test_masks_from_a_vector_env():
     class Strict(gym.Wrapper):
         def step(self, action):
@@ -135,6 +136,7 @@ class MaskedInObs(gym.ObservationWrapper):
 
 @pytest.mark.parametrize("kind", ["separate", "async", "vector"])
 @pytest.mark.parametrize("wrapper", [gym.Wrapper, MaskedInObs])
+@pytest.mark.slow
 def test_a_mask_may_come_from_a_method_or_the_observation(script, kind, wrapper):
     def one():
         return wrapper(MaskedByMethod(3, gym.spaces.Discrete(3)))

@@ -42,6 +42,7 @@ def wrapped():
 
 
 @pytest.mark.parametrize("kind", ["alone", "package", "workers", "sync", "async"])
+@pytest.mark.slow
 def test_call_get_attr_and_set_attr_reach_the_users_env(script, kind):
     def on_iteration(agent, row):
         envs = agent.envs
@@ -88,6 +89,7 @@ def raise_the_bonus(agent, row):
 
 
 @pytest.mark.parametrize(("env_fn", "workers"), [(wrapped, False), (wrapped, True), (Hoarding, False)])
+@pytest.mark.slow
 def test_what_an_env_has_learnt_goes_on_after_a_resume(script, env_fn, workers):
     script.train(small(script, run_dir="unbroken"), env_fn, on_iteration=raise_the_bonus)
     with pytest.raises(SystemExit):

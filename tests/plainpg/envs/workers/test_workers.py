@@ -42,6 +42,7 @@ def in_workers(deed):
     )
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_or_raises_is_named():
     with pytest.raises(ppo_discrete.UserError, match="process died"):
         in_workers(partial(os._exit, 1))
@@ -51,6 +52,7 @@ def test_a_worker_that_dies_or_raises_is_named():
     assert "in step" in raised.value.__notes__[0]
 
 
+@pytest.mark.slow
 def test_an_env_in_a_worker_may_start_a_process():
     def start_one():
         if not Path("started").exists():

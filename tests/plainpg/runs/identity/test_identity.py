@@ -30,6 +30,7 @@ def seeds_by_setting(folder):
     return sorted(len(group.runs) for group in group_runs(find.find_runs([Path(folder)], []), []))
 
 
+@pytest.mark.slow
 def test_different_functions_are_different_settings_and_seeds_are_not(script):
     def run(name, seed, n=16, gain=1.0, base=script.Agent):
         args = small(script, run_dir=f"runs/{name}", seed=seed, total_timesteps=32)
@@ -104,6 +105,7 @@ def test_what_cannot_be_described_keeps_runs_apart(script):
     assert any("env_fn holds a lock" in note and "--exp-name" in note for note in notes)
 
 
+@pytest.mark.slow
 def test_a_seed_under_another_name_and_another_on_iteration_keep_runs_apart(script):
     notes = []
     for s in (1, 2):
@@ -120,6 +122,7 @@ def test_starting_from_the_best_policy_and_from_the_last_are_two_settings(script
     assert seeds_by_setting("then") == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_run_resumed_with_another_agent_warns_and_is_kept_apart(script):
     class Mine(script.Agent):
         pass
