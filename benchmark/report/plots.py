@@ -120,6 +120,8 @@ def plot_curves(
     room = max(1, (characters_across(figure) - 14) // columns)  # beneath a panel, beside the labels of the y axes
     for i, (env_id, timed) in enumerate(panels):
         axes = figure.add_subplot(rows, columns, i + 1, title=cell(env_id))
+        if len(env_id) > 0.8 * room:  # a title's letters are larger
+            axes.set_title("\n".join(map(cell, textwrap.wrap(env_id, room))), fontsize="small")
         xlabel = "Training time (s)" if timed else look.xlabel or "Environment steps"
         axes.set(xlabel=textwrap.fill(xlabel, room, break_long_words=False))
         axes.set(ylabel="" if i % columns else look.ylabel or axis_name(groups, metric))
