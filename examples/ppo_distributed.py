@@ -16,6 +16,7 @@ from functools import partial
 from typing import TypeVar
 
 import torch
+import torch._dynamo  # if an optimiser imported it later, it would keep the group's threads, which abort at exit
 import torch.distributed as dist
 from gymnasium import Space
 from torch import Tensor

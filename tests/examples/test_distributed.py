@@ -23,6 +23,7 @@ def torchrun(program, *argv, check=True):
 
 
 LEARN = """
+import glob
 from gymnasium.spaces import Box
 
 compile = torch.compile
@@ -51,6 +52,7 @@ learnt.append(learn(d.Agent, own, compile=True))
 assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
 torch.save(learnt, f"{rank}.pt")
 dist.destroy_process_group()
+assert not any("gloo" in open(name).read() for name in glob.glob("/proc/self/task/*/comm"))  # they could abort the exit
 """
 
 
