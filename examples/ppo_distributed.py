@@ -41,6 +41,7 @@ def joined(x: Tensor) -> Tensor:
     return torch.cat([part[: int(size)] for part, size in zip(parts, sizes, strict=True)])
 
 
+@torch.compiler.disable  # a graph would keep the group's threads too, so --compile takes the loss alone
 def average(tensors: list[Tensor]) -> None:
     """Over the ranks, in place, in one message."""
     flat = torch.cat([x.flatten() for x in tensors])
