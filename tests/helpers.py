@@ -10,8 +10,10 @@ import time
 from collections import defaultdict
 from contextlib import closing
 from dataclasses import fields
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from subprocess import PIPE
+from tempfile import NamedTemporaryFile
 
 import numpy as np
 import pytest
@@ -100,7 +102,32 @@ def stop_at(step):
     return lambda agent, row: agent.global_step >= step and signal.raise_signal(signal.SIGTERM)
 
 
-def python(*argv, env=None, check=True, **options):
+@cache
+def fork_server():
+    return subprocess.Popen([sys.executable, ROOT / "tests/forks.py"], stdin=PIPE, stdout=PIPE, text=True)
+
+
+def python(*argv, env=None, check=True, timeout=400):
+    """Run a program in a process of its own, which has torch imported already."""
+    argv = [str(word) for word in argv]
+    server = fork_server()
+    with NamedTemporaryFile("r") as stdout, NamedTemporaryFile("r") as stderr:
+        surroundings = {
+            "folder": os.getcwd(),
+            "environment": os.environ | (env or {}),
+            "outputs": [stdout.name, stderr.name],
+            "timeout": timeout,
+        }
+        print(json.dumps([argv, surroundings]), file=server.stdin, flush=True)
+        status = int(server.stdout.readline())
+        result = subprocess.CompletedProcess(argv, status, stdout.read(), stderr.read())
+    assert status != -signal.SIGALRM, "it ran out of time"
+    assert not check or status == 0, result.stdout + result.stderr
+    return result
+
+
+def new_python(*argv, env=None, check=True, **options):
+    """For where Python's own start matters: its path, imports, hash seed or streams, or what torch reads then."""
     command = [sys.executable, *map(str, argv)]
     options = {"capture_output": True, "text": True, "start_new_session": True, "timeout": 400} | options
     result = subprocess.run(command, env=os.environ | (env or {}), **options)

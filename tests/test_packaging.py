@@ -7,12 +7,12 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import NAMES, ROOT, python
+from helpers import NAMES, ROOT, new_python
 
 
 @pytest.mark.slow
 def test_the_wheel_runs_from_any_directory(tmp_path):
-    python("-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path, cwd=ROOT)
+    new_python("-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path, cwd=ROOT)
     zipfile.ZipFile(*tmp_path.glob("*.whl")).extractall("site")
     installed = {path.name for path in Path("site").iterdir() if path.suffix != ".dist-info"}
     assert installed == {"plainpg", "plainpg_benchmark", *(f"{name}.py" for name in NAMES)}
@@ -20,9 +20,9 @@ def test_the_wheel_runs_from_any_directory(tmp_path):
     Path("benchmark.py").write_text("raise SystemExit('someone else\\'s benchmark')")
     env, flags = {"PYTHONPATH": str(tmp_path / "site")}, ["--", "--total-timesteps", "128"]
     sweep = ["--scripts", "pg_a2c", "--env-ids", "CartPole-v1", "--seeds", "1", "--out", "runs", *flags]
-    python("-m", "plainpg_benchmark.sweep", *sweep, env=env)
-    assert "pg_a2c" in python("-m", "plainpg_benchmark.compare", "runs", "--out", "figures", env=env).stdout
-    assert "--clip-coef" in python("-m", "ppo_discrete", "--help", env=env).stdout
+    new_python("-m", "plainpg_benchmark.sweep", *sweep, env=env)
+    assert "pg_a2c" in new_python("-m", "plainpg_benchmark.compare", "runs", "--out", "figures", env=env).stdout
+    assert "--clip-coef" in new_python("-m", "ppo_discrete", "--help", env=env).stdout
 
 
 def test_a_script_declares_all_that_it_imports(script):

@@ -9,7 +9,7 @@ from pathlib import Path
 import matplotlib.image
 import numpy as np
 import pytest
-from helpers import flags, python, read_json, snapshot
+from helpers import flags, new_python, read_json, snapshot
 from pytest import approx
 from scipy.stats import t as student
 
@@ -213,7 +213,7 @@ def test_runs_behind_a_link_are_read_once_and_a_number_saved_as_text_is_named(ca
 def test_compare_needs_no_fcntl():
     write_run(1)
     code = "import sys; sys.modules['fcntl'] = None; from benchmark.compare import main; main(['runs', '--out', 'out'])"
-    assert "Wrote" in python("-c", code).stdout
+    assert "Wrote" in new_python("-c", code).stdout
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 import wandb
 from fake_wandb import Server
-from helpers import flags, python, read_json
+from helpers import flags, new_python, python, read_json
 
 import ppo_discrete
 from benchmark import compare
@@ -209,7 +209,7 @@ def test_the_command_ends_without_a_key_and_while_the_sdk_is_still_retrying(serv
     program += "raise SystemExit(compare.main(['wandb:lab/rl', '--out', 'out']))"
     for message in ("HTTP 429", "wandb login"):
         with open(os.devnull) as nothing:
-            said = python("-c", program, check=False, stdin=nothing, timeout=90)
+            said = new_python("-c", program, check=False, stdin=nothing, timeout=90)
         (line,) = said.stderr.splitlines()
         assert said.returncode == 2 and message in line
         monkeypatch.delenv("WANDB_API_KEY", raising=False)

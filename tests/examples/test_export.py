@@ -8,7 +8,7 @@ import pytest
 import torch
 from example_helpers import train
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
-from helpers import edited, flags, python, small
+from helpers import edited, flags, new_python, python, small
 from pytest import approx
 from toy_envs import Cue
 
@@ -42,7 +42,7 @@ def test_an_export_equals_predict_in_a_process_with_only_torch(script):
             program = torch.export.load(f"{i}.pt2").module()
             for size in (1, 5):
                 torch.testing.assert_close(program(obs[:size]), actions[:size])"""
-    assert python("-c", code, env={"PYTHONPATH": ""}).returncode == 0
+    assert new_python("-c", code, env={"PYTHONPATH": ""}).returncode == 0
 
 
 def onnx_outputs(**inputs):

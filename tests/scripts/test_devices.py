@@ -10,6 +10,7 @@ from helpers import (
     actions_for,
     episodes,
     flags,
+    new_python,
     python,
     small,
 )
@@ -28,7 +29,7 @@ def test_on_a_simulated_device(checks):
 @needs_gpu
 @pytest.mark.parametrize("checks", [*NAMES, "examples"])
 def test_on_a_gpu(checks):
-    assert python(ROOT / "tests/device_checks.py", "cuda", checks).returncode == 0
+    assert new_python(ROOT / "tests/device_checks.py", "cuda", checks).returncode == 0
 
 
 @needs_gpu
@@ -36,7 +37,7 @@ def test_a_gpu_run_repeats_and_opens_on_a_cpu(script):
     for run_dir in ("run", "again"):
         script.main(flags(script, cuda=True, run_dir=run_dir, eval_every=64 if run_dir == "again" else 0))
     assert episodes("run") == episodes("again")
-    result = python("-m", script.__name__, "--evaluate", "run", env={"CUDA_VISIBLE_DEVICES": ""})
+    result = new_python("-m", script.__name__, "--evaluate", "run", env={"CUDA_VISIBLE_DEVICES": ""})
     assert "no GPU" in result.stdout and "evaluation return" in result.stdout
 
 

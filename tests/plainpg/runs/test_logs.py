@@ -14,6 +14,7 @@ from helpers import (
     every_script,
     flags,
     metrics,
+    new_python,
     python,
     read_json,
     small,
@@ -69,5 +70,5 @@ def test_a_bar_on_a_terminal_and_plain_lines_elsewhere():
     ours, theirs = pty.openpty()
     options = {"capture_output": False, "stdout": theirs, "stderr": theirs}
     termios.tcsetwinsize(theirs, (24, 100))
-    python("-m", "ppo_discrete", *flags(ppo_discrete, run_dir="other"), **options)
+    new_python("-m", "ppo_discrete", *flags(ppo_discrete, run_dir="other"), **options)
     assert "%|" in os.read(ours, 100_000).decode()

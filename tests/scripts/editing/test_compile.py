@@ -18,7 +18,7 @@ from helpers import (
     flags,
     import_copy,
     metrics,
-    python,
+    new_python,
     read_json,
     settings,
     small,
@@ -337,7 +337,7 @@ def test_each_example_learns_as_it_does_eagerly(name, quick, graphs):
 
 def test_without_a_compiler_training_is_eager():
     env = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(Path("cache").absolute())}
-    result = python("-m", "ppo_discrete", *flags(ppo_discrete, compile=True), env=env)
+    result = new_python("-m", "ppo_discrete", *flags(ppo_discrete, compile=True), env=env)
     ppo_discrete.train(small(ppo_discrete, run_dir="eager"))
     assert result.stdout.count("--compile") == result.stdout.count("training is eager") == 1
     assert weights() == weights("eager") and "Traceback" not in result.stderr

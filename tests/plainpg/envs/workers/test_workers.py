@@ -14,6 +14,7 @@ from gymnasium.spaces import Discrete
 from helpers import (
     flags,
     metrics,
+    new_python,
     python,
     small,
     weights,
@@ -73,7 +74,7 @@ def hang():
 @pytest.mark.slow
 def test_a_second_ctrl_c_stops_a_hung_worker():
     code = "import ppo_discrete as p, test_workers as t; p.main(['--async-envs', '--num-envs=1', '--eval-episodes=0'], "
-    result = python("-c", code + "env_fn=lambda: t.Wayward(t.hang))", env=IMPORTS_THIS, check=False, timeout=120)
+    result = new_python("-c", code + "env_fn=lambda: t.Wayward(t.hang))", env=IMPORTS_THIS, check=False, timeout=120)
     assert (result.returncode, result.stderr) == (130, "")
 
 
@@ -97,7 +98,7 @@ def test_an_env_that_uses_torch_runs_in_a_worker_after_the_learner_has_used_its_
         work = lambda: torch.ones(300, 300) @ torch.ones(300, 300)
         work()
         ppo.main({flags(ppo_discrete, async_envs=True)}, env_fn=lambda: t.Wayward(work))"""
-    python("-c", code, env=IMPORTS_THIS | {"OMP_NUM_THREADS": "2"}, timeout=120)
+    new_python("-c", code, env=IMPORTS_THIS | {"OMP_NUM_THREADS": "2"}, timeout=120)
     assert ppo_discrete.load("run").global_step == 128
 
 

@@ -11,6 +11,7 @@ import torch
 from helpers import (
     actions_for,
     flags,
+    new_python,
     python,
     read_json,
     small,
@@ -57,7 +58,7 @@ def test_the_driver_is_kept_and_is_part_of_the_setting():
     program = "import ppo_discrete as ppo\nppo.main(model_fn=lambda *given: ppo.ActorCritic(*given))\n"
     for seed, text in enumerate([program, program, f"import torch; torch.set_flush_denormal(True)\n{program}"]):
         Path("mine.py").write_text(text)
-        python("mine.py", *flags(ppo_discrete, seed=seed, run_dir=f"runs/{seed}", total_timesteps=32))
+        new_python("mine.py", *flags(ppo_discrete, seed=seed, run_dir=f"runs/{seed}", total_timesteps=32))
         assert Path(f"runs/{seed}/source/mine.py").read_text() == text
     assert seeds_by_setting("runs") == [1, 2]
 
