@@ -11,8 +11,9 @@ train: .venv/requirements-train.installed
 check: .venv/requirements.installed
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m "not slow"
 
+# One more process than two cores, because these tests also wait for Slurm, W&B and signals.
 test: .venv/requirements.installed
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadgroup
 
 lint: .venv/requirements.installed
 	$(BIN)/ruff check .

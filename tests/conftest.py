@@ -1,6 +1,8 @@
+import gc
 import importlib
 import os
 import runpy
+import shutil
 import signal
 
 import pytest
@@ -13,6 +15,8 @@ os.environ.update({f"WANDB_X_DISABLE_{what}": "true" for what in ("META", "STATS
 os.environ.update(SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy", PYTHONPATH=f"{ROOT}{os.pathsep}{ROOT / 'tests'}")
 os.environ.pop("DISPLAY", None)
 runpy.run_path(ROOT / "tests/sitecustomize.py")  # this process began without it
+if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 2**30:
+    os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")  # a disk can take a tenth of the time to delete the runs
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
 
@@ -33,6 +37,10 @@ bootstrapping = scripts_fixture(["pg_a2c", "ppo_discrete", "ppo_continuous"])
 ppo = scripts_fixture(["ppo_discrete", "ppo_continuous"])
 discrete = scripts_fixture(["pg_reinforce", "pg_a2c", "ppo_discrete"])
 continuous = scripts_fixture(["pg_reinforce", "pg_a2c", "ppo_continuous"])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each graph that is compiled would search every library for garbage
 
 
 def pytest_itemcollected(item):

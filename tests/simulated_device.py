@@ -9,7 +9,6 @@ import torch
 from torch._decomp.decompositions import lstm_impl
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 aten = torch.ops.aten
 TRANSFERS = {aten._to_copy, aten.to, aten.copy_, aten._has_compatible_shallow_copy_type}
@@ -61,15 +60,24 @@ class OnDevice(torch.Tensor):
         return self.detach().cpu().numpy()
 
 
+def flat(values):
+    """An operator's arguments nest only once. Torch's own pytrees would take half of the time."""
+    return [x for value in values for x in (value if isinstance(value, list | tuple) else [value])]
+
+
+def to_each(function, value):
+    return type(value)(map(function, value)) if isinstance(value, list | tuple) else function(value)
+
+
 def dispatch(func, args, kwargs):
-    leaves = tree_leaves((args, kwargs))
+    leaves = flat([*args, *kwargs.values()])
     ours = {id(x.inner): x for x in leaves if isinstance(x, OnDevice)}
     target = next((x for x in leaves if isinstance(x, torch.device)), None)
     if not ours and (target is None or target.type != "gpu"):
         return func(*args, **kwargs)
     checked = leaves
     if func.overloadpacket in (aten.index, aten.index_put_, aten.index_put) and isinstance(args[0], OnDevice):
-        checked = tree_leaves(args[2:])  # indices may be on the host
+        checked = flat(args[2:])  # indices may be on the host
     on_host = [x for x in checked if isinstance(x, torch.Tensor) and not isinstance(x, OnDevice) and x.ndim]
     if ours and on_host and func.overloadpacket not in TRANSFERS:
         raise RuntimeError(f"Expected all tensors to be on the same device, in {func}")
@@ -89,7 +97,7 @@ def dispatch(func, args, kwargs):
     if random:
         hosts = torch.get_rng_state()
         torch.set_rng_state(backend.state)
-    result = func(*tree_map(unwrap, args), **tree_map(unwrap, kwargs))
+    result = func(*[to_each(unwrap, x) for x in args], **{name: to_each(unwrap, x) for name, x in kwargs.items()})
     if random:
         backend.state = torch.get_rng_state()
         torch.set_rng_state(hosts)
@@ -101,7 +109,7 @@ def dispatch(func, args, kwargs):
             return x
         return ours[id(x)] if id(x) in ours else OnDevice(x)
 
-    return tree_map(wrap, result)
+    return to_each(wrap, result)
 
 
 class Mode(TorchDispatchMode):

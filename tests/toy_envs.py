@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -99,6 +100,19 @@ class Doomed(gym.Wrapper):
                 first = False
         for name in names if self.calls == int(at) and first else []:
             os.killpg(0, getattr(signal, name))
+        return self.env.step(action)
+
+
+class Gated(gym.Wrapper):
+    """From its 500th step it crawls, so that a test has time to act, until there is a file named `open`."""
+
+    calls = 0
+
+    def step(self, action):
+        self.calls += 1
+        if self.calls >= 500 and not os.path.exists("open"):
+            time.sleep(0.01)
+            open("reached", "w").close()
         return self.env.step(action)
 
 
@@ -204,5 +218,6 @@ OBSERVATIONS = {
 
 gym.register("Priced-v0", Priced)
 gym.register("Doomed-v0", lambda inner: Doomed(gym.make(inner)))
+gym.register("Gated-v0", lambda: Gated(gym.make("CartPole-v1")))
 gym.register("Remote-v0", lambda inner, server: Remote(inner, server))
 gym.register("toys/Patience-v0", Patience)

@@ -16,19 +16,6 @@ pytestmark = pytest.mark.skipif("PLAINPG_TEST_SLURM" not in os.environ, reason="
 
 FLAGS = shlex.split("--total-timesteps 6144 --num-envs 2 --update-epochs 1 --log-every 1 --eval-episodes 1")
 SWEEP = shlex.split("-m benchmark.sweep --scripts ppo_discrete --out 'my out' --slurm --partition test --workers 2")
-# The env waits at its 500th step for the test to act, and goes on once the run has been told to stop.
-GATED = """
-import os, time, gymnasium as gym
-class Gated(gym.Wrapper):
-    calls = 0
-    def step(self, action):
-        self.calls += 1
-        if self.calls >= 500 and not os.path.exists("open"):
-            time.sleep(0.01)
-            open("reached", "w").close()
-        return self.env.step(action)
-gym.register("Gated-v0", lambda: Gated(gym.make("CartPole-v1")))
-"""
 
 
 def slurm(*command):
@@ -36,8 +23,7 @@ def slurm(*command):
 
 
 def start_sweep():
-    Path("gated.py").write_text(GATED)
-    command = [sys.executable, *SWEEP, "--env-ids", "gated:Gated-v0", "--seeds", "1", "--", *FLAGS]
+    command = [sys.executable, *SWEEP, "--env-ids", "toy_envs:Gated-v0", "--seeds", "1", "--", *FLAGS]
     sweep = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
     sweep.stdout.readline()
     job = sweep.stdout.readline().split()[-1].rstrip(".")

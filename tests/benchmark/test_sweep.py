@@ -116,16 +116,17 @@ def test_bad_input_is_refused(stub, capsys, monkeypatch, argv, message):
 
 @pytest.mark.slow
 def test_ctrl_c_leaves_checkpoints_and_no_orphans_and_the_sweep_then_resumes():
-    flags = shlex.split("--total-timesteps 4096 --num-steps 64 --update-epochs 1 --log-every 1 --eval-episodes 1")
-    command = shlex.split("-m benchmark.sweep --scripts ppo_discrete --env-ids CartPole-v1 --seeds 1 2 --workers 2")
-    command += ["--out", "out", "--", *flags]
+    flags = shlex.split("--total-timesteps 4096 --num-envs 2 --num-steps 32 --update-epochs 1 --eval-episodes 1")
+    command = shlex.split("-m benchmark.sweep --scripts ppo_discrete --seeds 1 2 --workers 2")
+    command += ["--env-ids", "toy_envs:Gated-v0", "--out", "out", "--", *flags]
     process = subprocess.Popen([sys.executable, *command], start_new_session=True)
-    wait_for(lambda: any(path.stat().st_size for path in Path().glob("out/*/*/*/metrics.jsonl")))
+    wait_for(Path("reached").exists)
     os.killpg(process.pid, signal.SIGINT)
     assert process.wait(120) == 130
     assert subprocess.run(["pgrep", "-s", str(process.pid)], capture_output=True).stdout == b""
     assert any(0 < checkpoint(path.parent)["global_step"] < 4096 for path in Path().glob("out/*/*/*/checkpoint.pt"))
 
+    Path("open").touch()
     assert "2 of 2 runs finished" in python(*command).stdout
     assert any("Resuming" in path.read_text() for path in Path().glob("out/*/*/*.log"))
     for seed in (1, 2):

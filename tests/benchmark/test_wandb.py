@@ -17,6 +17,7 @@ from helpers import flags, new_python, python, read_json
 import ppo_discrete
 from benchmark import compare
 from benchmark.logs import server as asking
+from benchmark.report import plots
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wandb")]
 
@@ -101,6 +102,12 @@ def folder(trained, server):
     return trained[0]
 
 
+@pytest.fixture
+def tables_only(monkeypatch):
+    """For a test of many comparisons. Most of the time of each would go on saving its figures."""
+    monkeypatch.setattr(plots, "save", lambda *_, **__: None)
+
+
 def train_ours(**changes):
     ppo_discrete.main(
         flags(ppo_discrete, log_every=1, track=True, wandb_project_name="rl", wandb_group="ours", **changes)
@@ -117,14 +124,14 @@ def seeds(*argv):
 
 
 @pytest.mark.parametrize("has_parquet", [False, True])
-def test_each_library_gives_the_same_table_from_the_server_as_from_the_disk(server, folder, has_parquet):
+def test_each_library_gives_the_same_table_from_the_server_as_from_the_disk(server, folder, has_parquet, tables_only):
     server.has_parquet = has_parquet
     assert table("wandb:lab/rl", "--wandb-group", "ours") == table(folder / "ours")
     assert table("wandb:lab/rl", "--wandb-tag", "guide", "schedule") == table(folder / "sb3")
     assert table("wandb:lab/rl", "--wandb-tag", "zoo") == table(folder / "runs") == table(folder / "logs")
 
 
-def test_seeds_are_pooled_and_counted_once_whatever_else_a_config_holds(folder):
+def test_seeds_are_pooled_and_counted_once_whatever_else_a_config_holds(folder, tables_only):
     assert seeds("wandb:lab/rl", "--wandb-tag", "zoo") == [["CartPole-v1", "SB3 ppo", 3]]
     guide = seeds("wandb:lab/rl", "--wandb-tag", "guide")
     assert guide == [["Acrobot-v1", "SB3 PPO", 3], ["CartPole-v1", "SB3 PPO", 3]]
@@ -151,7 +158,7 @@ def test_runs_of_no_known_env_are_not_ranked_and_what_the_user_says_holds(server
     assert seeds(*guide, *said) == [["Mine-v0", "mine", 6]]
 
 
-def test_a_history_is_fetched_once_and_again_when_its_run_has_grown(server):
+def test_a_history_is_fetched_once_and_again_when_its_run_has_grown(server, tables_only):
     server.has_parquet = True
     train_ours()
     assert table("wandb:lab/rl", columns=["steps"]) == [[128]]

@@ -1,6 +1,7 @@
 """SOAP, and keeping what has been learnt."""
 
 from functools import partial
+from itertools import chain, islice
 
 import numpy as np
 import pytest
@@ -124,20 +125,22 @@ def chances_on_a_bandit(seed, **changes):
     agent = ppo_discrete.Agent(
         Box(0, 1, (3,)), Discrete(3), ppo_discrete.Args(seed=seed, learning_rate=2e-3, **changes)
     )
-    rng, cues, chances = np.random.default_rng(seed), np.eye(3, dtype=np.float32), []
+    rng = np.random.default_rng(seed)
+    cues = np.eye(3, dtype=np.float32)
     for _ in range(100):
         for shown in rng.integers(3, size=(6, 32)):
             agent.observe(agent.act(cues[shown]) == shown, cues[shown], np.ones(32, bool), np.zeros(32, bool))
         agent.update()
-        chances.append(agent.model.policy(torch.eye(3)).probs[:, 0].diag().min().item())
-    return chances
+        yield agent.model.policy(torch.eye(3)).probs[:, 0].diag().min().item()
 
 
 @pytest.mark.slow
 def test_a_solved_task_stays_solved():
-    for chances in map(chances_on_a_bandit, range(10, 14)):
+    for seed in range(10, 14):
+        chances = list(chances_on_a_bandit(seed))
         assert min(chances[25:]) > 0.5 and chances[-1] > 0.99  # the right action is the likeliest throughout
-    assert any(min(chances_on_a_bandit(seed, min_adv_std=0)[25:]) < 0.5 for seed in range(10, 14))
+    without_a_floor = [islice(chances_on_a_bandit(seed, min_adv_std=0), 25, None) for seed in range(10, 14)]
+    assert any(chance < 0.5 for chance in chain(*without_a_floor))
 
 
 def test_one_rare_reward_is_enough_for_every_epoch():
