@@ -4,6 +4,7 @@ import os
 import runpy
 import shutil
 import signal
+import sys
 
 import pytest
 import torch
@@ -24,8 +25,15 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # a run adds its folder, which every later one would search
     for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "wandb-home"))
+
+
+@pytest.fixture
+def tables_only(monkeypatch):
+    """For a test that reads a comparison's numbers. Most of its time would go on saving the figures."""
+    monkeypatch.setattr("benchmark.report.plots.save", lambda *_, **__: None)
 
 
 def scripts_fixture(names):

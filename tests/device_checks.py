@@ -15,7 +15,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from example_helpers import tiny
+from example_helpers import NARROW, tiny
 from gymnasium import spaces
 from helpers import actions_for, episodes, open_envs, read_json, settings, small, stop_at, weights, without_package
 from toy_envs import OBSERVATIONS, Cue, Torchy
@@ -180,7 +180,7 @@ def check_examples():
     ):
         with in_new_folder(name):
             example = importlib.import_module(f"examples.{name}")
-            make = partial(lambda example, **x: example.Args(**tiny(example, device=DEVICE, **x)), example)
+            make = partial(lambda example, **x: example.Args(**tiny(example, device=DEVICE, **NARROW, **x)), example)
             check_resume(example.ppo, make=make, agent_fn=example.Agent, env_fn=getattr(example, "env_fn", None))
 
 

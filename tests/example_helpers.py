@@ -7,6 +7,8 @@ from helpers import small
 
 import ppo_discrete
 
+NARROW = {"actor_layers": (16,), "critic_layers": (16,)}  # where nothing need be learnt
+
 
 def script_of(example):
     return next(x for x in vars(example).values() if hasattr(x, "ALGORITHM"))

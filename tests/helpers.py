@@ -21,6 +21,8 @@ import torch
 from gymnasium import spaces
 from toy_envs import Count
 
+from plainpg import Stop
+
 ROOT = Path(__file__).parent.parent
 NAMES = ["pg_reinforce", "pg_a2c", "ppo_discrete", "ppo_continuous"]
 RAW = {"norm_obs": False, "norm_reward": False, "norm_adv": False}
@@ -100,6 +102,16 @@ def parse(script, argv):
 
 def stop_at(step):
     return lambda agent, row: agent.global_step >= step and signal.raise_signal(signal.SIGTERM)
+
+
+def reaches(script, args, least):
+    """Whether the mean return of the last 100 training episodes passes that, at which the run stops."""
+
+    def stop_there(agent, row):
+        if row["charts/episodes"] >= 100 and row["charts/episodic_return_100"] > least:
+            raise Stop
+
+    return script.train(args, on_iteration=stop_there).global_step < args.total_steps
 
 
 @cache

@@ -17,7 +17,6 @@ from helpers import flags, new_python, python, read_json
 import ppo_discrete
 from benchmark import compare
 from benchmark.logs import server as asking
-from benchmark.report import plots
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wandb")]
 
@@ -100,12 +99,6 @@ def trained(tmp_path_factory):
 def folder(trained, server):
     server.runs = copy.deepcopy(trained[1])
     return trained[0]
-
-
-@pytest.fixture
-def tables_only(monkeypatch):
-    """For a test of many comparisons. Most of the time of each would go on saving its figures."""
-    monkeypatch.setattr(plots, "save", lambda *_, **__: None)
 
 
 def train_ours(**changes):

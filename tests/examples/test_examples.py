@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from example_helpers import agent_fn_of, script_of, train
+from example_helpers import NARROW, agent_fn_of, script_of, train
 from helpers import ROOT, episodes, metrics, python, stop_at, weights
 
 import plainpg
@@ -91,5 +91,5 @@ def test_examples_import_only_what_is_public_of_the_package():
 @pytest.mark.slow
 def test_the_seeds_of_an_example_are_one_setting(example):
     for seed in (1, 2):
-        train(example, seed=seed, run_dir=f"runs/{seed}")
+        train(example, seed=seed, run_dir=f"runs/{seed}", **NARROW)
     assert read_runs("runs").groupby("setting").size().tolist() == [2]

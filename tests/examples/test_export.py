@@ -8,7 +8,7 @@ import pytest
 import torch
 from example_helpers import train
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
-from helpers import edited, flags, new_python, python, small
+from helpers import edited, flags, python, small
 from pytest import approx
 from toy_envs import Cue
 
@@ -37,12 +37,12 @@ def test_an_export_equals_predict_in_a_process_with_only_torch(script):
     torch.save(expected, "expected.pt")
     code = """if True:
         import sys, torch
-        sys.modules["gymnasium"] = None
+        sys.modules.update({name: None for name in sys.modules if name.startswith("gymnasium")}, plainpg=None)
         for i, (obs, actions) in enumerate(torch.load("expected.pt")):
             program = torch.export.load(f"{i}.pt2").module()
             for size in (1, 5):
                 torch.testing.assert_close(program(obs[:size]), actions[:size])"""
-    assert new_python("-c", code, env={"PYTHONPATH": ""}).returncode == 0
+    assert python("-c", code).returncode == 0
 
 
 def onnx_outputs(**inputs):

@@ -109,7 +109,7 @@ def test_images_and_vector_envs_are_refused(script, lone):
 
 
 @pytest.mark.slow
-def test_its_runs_are_compared_and_the_package_extends_them(script, lone):
+def test_its_runs_are_compared_and_the_package_extends_them(script, lone, tables_only):
     for seed in (1, 2):
         argv = "--num-envs 2 --total-timesteps 2.56e2 --max-episode-steps 8 --log-every 1e2 --eval-episodes 1".split()
         argv += [] if script.__name__ == "pg_reinforce" else ["--num-steps", "16"]

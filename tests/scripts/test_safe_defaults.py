@@ -33,7 +33,7 @@ class Corridor(gym.Env):
 
 
 @pytest.mark.slow
-def test_a_policy_whose_likeliest_action_is_stuck_is_also_scored_by_sampling(discrete):
+def test_a_policy_whose_likeliest_action_is_stuck_is_also_scored_by_sampling(discrete, tables_only):
     discrete.train(small(discrete, max_episode_steps=200, eval_episodes=40, learning_rate=0), Corridor)
     summary = read_json("run/summary.json")
     assert summary["eval_return"] == -200 and summary["eval_return_sampled"] == approx(-12, abs=4)  # at even odds

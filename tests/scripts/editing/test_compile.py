@@ -330,7 +330,7 @@ EXAMPLES = sorted({path.stem for path in ROOT.glob("examples/*.py")} - set(WITHO
 def test_each_example_learns_as_it_does_eagerly(name, quick, graphs):
     example = importlib.import_module(f"examples.{name}")
     options = {"optimizer": "adam"} if hasattr(example.Args, "optimizer") else {}
-    options |= {"total_timesteps": 64, "eval_episodes": 0}
+    options |= {"total_timesteps": 64, "eval_episodes": 0, **example_helpers.NARROW}
     assert_alike(*(example_helpers.train(example, compile=x, run_dir=str(x), **options) for x in (True, False)))
     assert graphs()
 

@@ -3,6 +3,7 @@
 import math
 from contextlib import ExitStack
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -15,6 +16,7 @@ from helpers import (
     make_agent,
     metrics,
     open_envs,
+    reaches,
     read_json,
     small,
     spy_on_batches,
@@ -304,9 +306,9 @@ def test_reinforce_counts_every_simulator_step():
 @pytest.mark.slow
 def test_the_defaults_climb_out_of_the_valley_where_standing_still_is_cheapest():
     """Only the goal pays, so a return above 0 has reached it."""
-    options = {"env_id": "MountainCarContinuous-v0", "total_timesteps": 300_000, "eval_every": 0, "eval_episodes": 2}
-    ppo_continuous.train(ppo_continuous.Args(run_dir="run", **options))
-    assert read_json("run/summary.json")["eval_return"] > 80
+    options = {"env_id": "MountainCarContinuous-v0", "total_timesteps": 300_000, "eval_episodes": 0}
+    assert reaches(ppo_continuous, ppo_continuous.Args(run_dir="run", **options), 80)
+    assert min(ppo_continuous.evaluate(ppo_continuous.load("run"), gym.make(options["env_id"]), 2, 0)) > 80
 
 
 @pytest.mark.slow

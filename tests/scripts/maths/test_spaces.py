@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
-from helpers import actions_for, episodes, make_agent, read_json, scores, small
+from helpers import actions_for, make_agent, reaches, read_json, scores, small
 from pytest import approx
 from toy_envs import OBSERVATIONS, Count, Cue
 
@@ -127,8 +127,8 @@ def test_blackjack_basics_are_learnt(discrete):
 
 @pytest.mark.slow
 def test_taxi_is_learnt_with_masks():
-    ppo_discrete.train(ppo_discrete.Args(env_id="Taxi-v4", action_masks=True, total_timesteps=80_000, run_dir="run"))
-    assert np.mean([total for _, total, _ in episodes()[-100:]]) > -40  # a random policy gets about -190
+    args = ppo_discrete.Args(env_id="Taxi-v4", action_masks=True, total_timesteps=80_000, run_dir="run")
+    assert reaches(ppo_discrete, args, -40)  # a random policy gets about -190
 
 
 @pytest.mark.parametrize("space", [spaces.Text(5), spaces.Sequence(Discrete(2)), spaces.Graph(Discrete(2), None)])

@@ -124,7 +124,7 @@ def test_a_dict_of_evaluation_envs_is_logged_by_name_and_leaves_training_alone(s
 
 
 @pytest.mark.slow
-def test_named_env_kwargs_and_kept_evaluations_agree_and_are_tabulated():
+def test_named_env_kwargs_and_kept_evaluations_agree_and_are_tabulated(tables_only):
     for seed in (1, 2):
         ppo_continuous.main(flags(ppo_continuous, seed=seed, run_dir=f"runs/{seed}", eval_envs='{"heavy": {"g": 15}}'))
         for g in (10, 15):

@@ -128,7 +128,7 @@ def test_a_symptom_is_named_once_and_kept(text, capsys):
 
 
 @pytest.mark.slow
-def test_a_warning_is_not_repeated_on_resume_and_compare_shows_it(script, capsys):
+def test_a_warning_is_not_repeated_on_resume_and_compare_shows_it(script, capsys, tables_only):
     agent_fn = changing(script, add_an_idle_network)
     with pytest.raises(SystemExit):
         script.train(small(script), agent_fn=agent_fn, on_iteration=stop_at(1))
