@@ -26,8 +26,14 @@ PEERS = {SB3: "SB3's defaults", ZOO: "the Zoo's settings"}
 
 
 def read_suite(name: str) -> list[Group]:
-    """Each env is grouped alone, so that one can be run again with a later script."""
+    """Each env is grouped alone, so that one can be run again with a later script.
+
+    Seeds may be added with a later package, which holds no algorithm: the tests hold its runs equal to a lone script's.
+    """
     runs = sorted(read_archive(RESULTS / f"{name}.jsonl", []), key=lambda run: run.config["seed"])
+    for run in runs:
+        if run.config.get("package_hash"):
+            run.config["package_hash"] = "any"
     groups = []
     for env_id in sorted({run.config["env_id"] for run in runs}):
         groups += group_runs([run for run in runs if run.config["env_id"] == env_id], [])
@@ -79,7 +85,8 @@ def side_by_side(groups: list[Group]) -> str:
         for label, name in PEERS.items():
             absence = "it has none" if label == ZOO and ours.env_id in UNTUNED else "not run"
             row[name[0].upper() + name[1:]] = summarise(theirs[label].scores) if label in theirs else absence
-        rows.append(row)
+        sides = [ours, *(theirs[label] for label in PEERS if label in theirs)]
+        rows.append(row | {"Seeds of each": ", ".join(str(len(side.scores)) for side in sides)})
     return as_markdown(rows)
 
 
@@ -103,6 +110,8 @@ def beside_cleanrl(groups: list[Group]) -> str:
         row: Row = {"Env": env_id, "Steps": published.steps, "CleanRL's": published.train_return}
         for title, is_classic in {"--classic": True, "Our defaults": False}.items():
             found = [x for x in groups if x.env_id == env_id and bool(x.runs[0].preset) == is_classic]
+            if len(found) > 1:
+                raise ValueError(f"{title} on {env_id} has runs of {len(found)} settings. Delete the older ones.")
             returns = found[0].results("train_return") if found else np.empty(0)
             row[title] = f"{summarise(returns)} (n = {len(returns)})" if found else "not run"
         rows.append(row)

@@ -30,11 +30,16 @@ NAMES = {
     "sb3": {"ppo_continuous": "SB3 PPO", "ppo_discrete": "SB3 PPO", "pg_a2c": "SB3 A2C"},
     "zoo": {"ppo_continuous": "Zoo PPO", "ppo_discrete": "Zoo PPO"},
 }
-SEEDS = {"ours": range(91, 94), "sb3": range(31, 34), "zoo": range(31, 34)}
+SEEDS = {"ours": range(91, 101), "sb3": range(31, 41), "zoo": range(31, 41)}
+ALL_SEEDS = {"ours": [*SAME_BUDGET, "Ant-v5"], "sb3": [], "zoo": SAME_BUDGET}  # other envs get the first three
 
 
 def budget(env_id: str) -> int:
     return 1_000_000 if env_id in LONG else 300_000
+
+
+def seeds_of(side: str, env_id: str) -> range:
+    return SEEDS[side] if env_id in ALL_SEEDS[side] else SEEDS[side][:3]
 
 
 def program(side: str, script: str) -> tuple[str, list[str]]:
@@ -77,7 +82,7 @@ def main(argv: list[str]) -> int:
         name = NAMES[side][script]
         path, flags = program(side, script)
         flags += [f"--total-timesteps={round(args.scale * budget(env_id))}", f"--exp-name={name}"]
-        seeds = [seed for seed in SEEDS[side] if (name, env_id, seed) not in done]
+        seeds = [seed for seed in seeds_of(side, env_id) if (name, env_id, seed) not in done]
         command = ["--scripts", path, "--env-ids", env_id, *for_the_sweep]
         if status := run_and_keep(command, seeds, flags, args.out / f"{name} {env_id}", args.archive):
             return status
