@@ -3,10 +3,12 @@
 import importlib
 import math
 import sys
+from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
-from helpers import parse
+from helpers import parse, python
 
 from benchmark.results import suite
 from benchmark.speed import command as speed
@@ -95,6 +97,21 @@ def test_the_zoos_settings_reach_its_ppo():
     assert ppo.gamma == ppo.get_vec_normalize_env().gamma == 0.999
     assert ppo.policy.log_std.tolist() == [-2] * 3 and ppo.policy.action_net.in_features == 256
     assert ppo.policy.activation_fn is torch.nn.ReLU
+
+
+@pytest.mark.slow
+def test_the_zoos_side_plays_the_episodes_of_the_zoos_own_trainer():
+    """Three rollouts, so that two follow an update."""
+    pytest.importorskip("rl_zoo3")
+    theirs = "--algo ppo --env Hopper-v4 --seed 5 -n 1536 --eval-freq -1 --device cpu --log-folder zoo"
+    python("-m", "rl_zoo3.train", *theirs.split())
+    ours = "--zoo=true --env-id=Hopper-v4 --seed=5 --total-timesteps=1536 --eval-episodes=0 --device=cpu --run-dir=ours"
+    python(peers.__file__, *ours.split())
+    (monitor,) = Path("zoo").glob("ppo/*/0.monitor.csv")
+    expected = pd.read_csv(monitor, skiprows=1)
+    found = pd.read_csv("ours/episodes.csv")
+    assert found["global_step"].max() > 1024
+    assert found["return"].tolist() == pytest.approx(expected["r"].tolist(), abs=1e-5)
 
 
 def test_the_suite_knows_where_the_zoo_has_tuned_nothing_and_where_for_our_budget():
