@@ -104,6 +104,10 @@ def chances(groups: list[Group]) -> str:
     return "".join(lines)
 
 
+def fair_chance(groups: list[Group]) -> str:
+    return chances(groups).splitlines(True)[-1].removeprefix("- ")
+
+
 def beside_cleanrl(groups: list[Group]) -> str:
     rows = []
     for env_id, published in CLEANRL.items():
@@ -123,9 +127,9 @@ def table(name: str) -> str:
         return as_markdown(list(time_to_return_rows()))
     if name == "beside-cleanrl":
         return beside_cleanrl(read_suite("classic"))
-    if name == "fair-chance":
-        return chances(read_suite("suite")).splitlines(True)[-1].removeprefix("- ")
-    if summary := {"side-by-side": side_by_side, "chances": chances}.get(name):
+    if name == "fair-chance-without-hopper":
+        return fair_chance([group for group in read_suite("suite") if group.env_id != "Hopper-v5"])
+    if summary := {"side-by-side": side_by_side, "chances": chances, "fair-chance": fair_chance}.get(name):
         return summary(read_suite("suite"))
     rows = []
     for x in read_suite(name):
