@@ -1,6 +1,6 @@
 """That benchmark.speed compares like with like. No test here depends on how long anything takes."""
 
-import importlib
+import importlib.util
 import math
 import sys
 from pathlib import Path
@@ -100,9 +100,9 @@ def test_the_zoos_settings_reach_its_ppo():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("rl_zoo3"), reason="needs rl_zoo3")
 def test_the_zoos_side_plays_the_episodes_of_the_zoos_own_trainer():
-    """Three rollouts, so that two follow an update."""
-    pytest.importorskip("rl_zoo3")
+    """Three rollouts, so that two follow an update. Importing the Zoo here would patch Gymnasium for later tests."""
     theirs = "--algo ppo --env Hopper-v4 --seed 5 -n 1536 --eval-freq -1 --device cpu --log-folder zoo"
     python("-m", "rl_zoo3.train", *theirs.split())
     ours = "--zoo=true --env-id=Hopper-v4 --seed=5 --total-timesteps=1536 --eval-episodes=0 --device=cpu --run-dir=ours"
