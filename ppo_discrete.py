@@ -872,7 +872,7 @@ class Envs:
     def prepare(cls, env: gym.Env, args: Args, training: bool) -> gym.Env:
         """Gives an env its time limit and its `Scorer`."""
         must_end = cls.whole_episodes or not training
-        has_limit = "<TimeLimit" in str(env) or getattr(env.spec, "max_episode_steps", None)
+        has_limit = "<TimeLimit" in lineage(env) or getattr(env.spec, "max_episode_steps", None)
         if args.max_episode_steps or (must_end and not has_limit):
             env = gym.wrappers.TimeLimit(env, args.max_episode_steps or cls.step_cap)
         return env if env.has_wrapper_attr("episode_score") else with_scorer(env)
@@ -961,9 +961,16 @@ class Scorer(gym.Wrapper):
         return obs, reward, terminated, truncated, info
 
 
+def lineage(env: gym.Env) -> str:
+    """As str(env), but it also names each wrapper's base classes."""
+    if not isinstance(env, gym.Wrapper):
+        return str(env)
+    return "".join(f"<{kind.__name__}" for kind in type(env).__mro__) + lineage(env.env)
+
+
 def with_scorer(env: gym.Env) -> gym.Env:
     """It goes beneath these wrappers, because what lies beneath them is the true env."""
-    if isinstance(env, gym.Wrapper) and re.search("<(RecordEpisodeStatistics|Monitor|NormalizeReward)<", str(env)):
+    if isinstance(env, gym.Wrapper) and re.search("<(RecordEpisodeStatistics|Monitor|NormalizeReward)<", lineage(env)):
         env.env = with_scorer(env.env)
         return env
     return Scorer(env)
@@ -994,7 +1001,7 @@ def make_envs(env_fn: Function | gym.Env, args: Args, training: bool = True) -> 
     for _ in range(args.num_envs if training else 1):
         env = new_env(env_fn, args, training)
         require(not hasattr(env, "num_envs"), f"A vector env {NEEDS_PACKAGE}")
-        require("<NormalizeObservation" not in str(env), "NormalizeObservation is not saved. --norm-obs does its job.")
+        require("<NormalizeObservation" not in lineage(env), "NormalizeObservation is not saved. Use --norm-obs.")
         envs.append(Envs.prepare(env, args, training))
     require(len({id(env.unwrapped) for env in envs}) == len(envs), "env_fn must make a new env at each call.")
     return Envs(envs, args)

@@ -108,6 +108,14 @@ def test_images_and_vector_envs_are_refused(script, lone):
             lone.train(lone.Args(**settings(script)), env_fn)
 
 
+def test_a_subclass_of_normalize_observation_is_refused(script, lone):
+    class Whitened(gym.wrappers.NormalizeObservation):
+        pass
+
+    with pytest.raises(lone.UserError, match="--norm-obs"):
+        lone.train(lone.Args(**settings(script)), lambda: Whitened(count(script)()))
+
+
 @pytest.mark.slow
 def test_its_runs_are_compared_and_the_package_extends_them(script, lone, tables_only):
     for seed in (1, 2):

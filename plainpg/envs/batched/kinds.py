@@ -150,7 +150,9 @@ class InThisProcess(Separate):
     inner: SyncVectorEnv
 
     def find_reports(self, prepare: Prepare) -> Reports:
-        if not re.search("<(RecordEpi|Monitor|NormalizeRew)", str(self.inner.envs[0])):
+        first = self.inner.envs[0]
+        bases = "".join(f"<{kind.__name__}" for layer in layers(first) for kind in type(layer).__mro__)
+        if not re.search("<(RecordEpi|Monitor|NormalizeRew)", f"{first}{bases}"):
             return super().find_reports(prepare)
         self.inner.envs = [x if isinstance(x, Reporter) else Reporter(prepare(x)) for x in self.inner.envs]
         return Reports(TRUE_SCORE, at_every_end=True)
@@ -168,8 +170,9 @@ class InOtherProcesses(Separate):
     def find_reports(self, prepare: Prepare) -> Reports:
         wrappers = self.call("__str__")[0]
         is_hidden = re.search("<NormalizeReward(?!.*<(RecordEpi|Monitor))", wrappers)
+        is_subclass = "<NormalizeReward" not in wrappers and self.call("has_wrapper_attr", "return_rms")[0]
         fix = "Leave it out, as --norm-reward does its job."
-        require(not is_hidden, f"In an AsyncVectorEnv, NormalizeReward hides the true scores. {fix}")
+        require(not (is_hidden or is_subclass), f"In an AsyncVectorEnv, NormalizeReward hides the true scores. {fix}")
         if "<RecordEpi" in wrappers:
             return Reports(self.call("_stats_key")[0], at_every_end=True)
         if "<Monitor" in wrappers:

@@ -35,7 +35,7 @@ RELEASED = {
     "ppo_continuous.py": ["447355b2b565", "fa71c7906215", "01130de41288"],
 }
 # Today's four scripts, which compute what those did.
-TODAYS = ("7045fe5671d2", "29ec53a9ac6e", "1eeb66336bb2", "5a0620cce3bd")
+TODAYS = ("023b95e640ca", "51c2bd223eb5", "a6f66ab5c735", "d545d368072d")
 
 
 class Saved(dict):

@@ -80,11 +80,16 @@ def test_every_row_of_a_vector_env_plays_equally_often(script):
     assert read_json("run/summary.json")["eval_return"] == 0
 
 
+class Deadline(gym.wrappers.TimeLimit):
+    """Importing RL Zoo puts such a subclass in TimeLimit's place."""
+
+
+@pytest.mark.parametrize("limit", [gym.wrappers.TimeLimit, Deadline])
 @pytest.mark.parametrize("alone", [False, True])
-def test_a_time_limit_above_the_cap_is_kept(script, alone, monkeypatch):
+def test_a_time_limit_above_the_cap_is_kept(script, alone, limit, monkeypatch):
     either = without_package(script) if alone else script
     monkeypatch.setattr(either.Envs, "step_cap", 10)
-    either.train(either.Args(**settings(script)), lambda: gym.wrappers.TimeLimit(Count(99, actions_for(script)), 12))
+    either.train(either.Args(**settings(script)), lambda: limit(Count(99, actions_for(script)), 12))
     assert read_json("run/summary.json")["eval_return"] == 12
 
 

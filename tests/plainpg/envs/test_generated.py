@@ -4,7 +4,7 @@ import enum
 import random
 from collections import defaultdict, deque
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import gymnasium as gym
 import numpy as np
@@ -12,7 +12,7 @@ import pytest
 import torch
 from gymnasium import wrappers
 from gymnasium.spaces import Box, Discrete
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from helpers import episodes, read_json, settings, small, stop_at, warnings, weights, without_package
 from pytest import approx
 
@@ -101,6 +101,38 @@ def test_a_vector_normalize_reward_does_not_reach_the_scores(script):
         inner = partial(SyncVectorEnv, [partial(Paying, n, 1.0) for n in (3, 4)], autoreset_mode=mode)
         script.train(small(script, run_dir=mode), lambda inner=inner: wrappers.vector.NormalizeReward(inner()))
         assert {x[1:] for x in episodes(mode)} == {(6, 3), (10, 4)}
+
+
+class Rescaled(wrappers.NormalizeReward):
+    """A user's subclass, whose name does not say what it is."""
+
+
+@pytest.mark.parametrize("way", ["alone", "package", "vector"])
+def test_a_subclass_of_normalize_reward_does_not_reach_the_scores(script, way):
+    either = without_package(script) if way == "alone" else script
+
+    def one():
+        return Rescaled(Paying(3, 1.0))
+
+    either.train(either.Args(**settings(script)), partial(SyncVectorEnv, [one] * 2) if way == "vector" else one)
+    assert [read_json("run/summary.json")[key] for key in ("train_return", "eval_return")] == [6, 6]
+
+
+def in_another_process(*stack):
+    """The first wrapper is the innermost."""
+    return partial(AsyncVectorEnv, [lambda: reduce(lambda env, wrapper: wrapper(env), stack, Paying(3, 1.0))])
+
+
+@pytest.mark.parametrize("outer", [gym.Wrapper, wrappers.RecordEpisodeStatistics])
+@pytest.mark.parametrize("normaliser", [wrappers.NormalizeReward, Rescaled])
+def test_another_process_may_not_hide_the_true_rewards(script, normaliser, outer):
+    with pytest.raises(ValueError, match="hides the true scores"):
+        script.train(small(script), in_another_process(normaliser, outer))
+
+
+def test_another_process_may_normalise_rewards_that_it_has_recorded(script):
+    script.train(small(script), in_another_process(wrappers.RecordEpisodeStatistics, wrappers.NormalizeReward))
+    assert {x[1:] for x in episodes()} == {(6, 3)}
 
 
 class Tier(enum.Enum):
